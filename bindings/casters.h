@@ -1,0 +1,39 @@
+// Reads the tuples by which the Python package describes an array. It never passes users' objects.
+#pragma once
+
+#include <maskwise/view.h>
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+
+namespace nanobind::detail {
+
+/// (address, dtype, shape, strides in elements, owner)
+template <class View>
+struct view_caster {
+  NB_TYPE_CASTER(View, const_name("Descriptor"))
+
+  bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    PyObject* fields = source.ptr();
+    if (!PyTuple_Check(fields) || PyTuple_Size(fields) != 5) return false;
+    PyObject* shape = PyTuple_GetItem(fields, 2);
+    PyObject* strides = PyTuple_GetItem(fields, 3);
+    value.data = PyLong_AsVoidPtr(PyTuple_GetItem(fields, 0));
+    value.dtype = static_cast<maskwise::DType>(PyLong_AsLong(PyTuple_GetItem(fields, 1)));
+    value.rank =
+        static_cast<int>(PyTuple_Size(shape));  // The library refuses one that is too high.
+    for (int axis = 0; axis < value.rank && axis < maskwise::kMaxRank; ++axis) {
+      value.shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
+      value.strides[axis] = PyLong_AsLongLong(PyTuple_GetItem(strides, axis));
+    }
+    return true;
+  }
+};
+
+template <>
+struct type_caster<maskwise::ConstView> : view_caster<maskwise::ConstView> {};
+
+template <>
+struct type_caster<maskwise::View> : view_caster<maskwise::View> {};
+
+}  // namespace nanobind::detail

@@ -1,0 +1,78 @@
+// Masks: which keys each query sees.
+#pragma once
+
+#include <maskwise/view.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace maskwise {
+
+namespace detail {
+struct MaskNode;
+}
+
+/// An immutable expression. It owns lists, but reads views when it is planned, so they must live
+/// until then. A default-constructed mask shows everything.
+class Mask {
+ public:
+  Mask() = default;
+  explicit Mask(std::shared_ptr<const detail::MaskNode> node) : node_(std::move(node)) {}
+
+  const detail::MaskNode* node() const { return node_.get(); }
+
+ private:
+  std::shared_ptr<const detail::MaskNode> node_;
+};
+
+/// Lengths, ids or offsets: a list, or a view of integers of any width.
+struct Indices {
+  Indices(std::initializer_list<std::int64_t> list) : values(std::vector(list)) {}
+  Indices(std::vector<std::int64_t> list) : values(std::move(list)) {}
+  Indices(const ConstView& array) : values(array) {}
+
+  std::variant<std::vector<std::int64_t>, ConstView> values;
+};
+
+/// Which query lines up with which key: the first with the first, or the last with the last.
+enum class Align : std::uint8_t { kTopLeft, kBottomRight };
+
+// causal, window and prefix count positions inside the sequence that the padding, documents and
+// ragged masks joined to them by & define. Alone, they count in the whole array.
+
+/// Query i sees key j when j <= i.
+Mask causal(Align align = Align::kTopLeft);
+
+/// Query i sees key j when i - left <= j <= i + right. A missing side is unbounded.
+Mask window(std::optional<std::int64_t> left, std::optional<std::int64_t> right,
+            Align align = Align::kTopLeft);
+
+/// Every query of batch row b sees the first lengths[b] keys.
+Mask prefix(Indices lengths);
+
+/// Batch row b has key_lengths[b] real keys and, if given, query_lengths[b] real queries.
+Mask padding(Indices key_lengths, std::optional<Indices> query_lengths = {});
+
+/// A query sees the keys whose id equals its own, unless that is negative. [L] or [B, L].
+Mask documents(Indices ids, std::optional<Indices> key_ids = {});
+
+/// Sequence s takes the slot from offsets[s] to offsets[s + 1], or its first lengths[s] tokens.
+/// Without key_offsets, keys are laid out as queries are.
+Mask ragged(Indices offsets, std::optional<Indices> key_offsets = {},
+            std::optional<Indices> lengths = {}, std::optional<Indices> key_lengths = {});
+
+/// An array that broadcasts to [B, H, Lq, Lk]. Bool and integer entries show a pair unless they are
+/// zero. Float entries are added to the scores, and hide a pair when they are -inf or lie 8,192 or
+/// more below the largest among the row's otherwise visible keys.
+Mask dense(const ConstView& array);
+
+Mask operator&(const Mask& a, const Mask& b);
+Mask operator|(const Mask& a, const Mask& b);
+Mask operator~(const Mask& a);
+
+}  // namespace maskwise

@@ -1,0 +1,24 @@
+"""Exact attention in which a mask saves work."""
+
+from ._attention import attention
+from ._explain import Explanation, explain
+from ._masks import Mask, causal, dense, documents, padding, prefix, ragged, window
+from ._plan import Plan, plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "Mask",
+    "Plan",
+    "attention",
+    "causal",
+    "dense",
+    "documents",
+    "explain",
+    "padding",
+    "plan",
+    "prefix",
+    "ragged",
+    "window",
+]

@@ -1,0 +1,85 @@
+"""Describes arrays of any framework to the compiled library, without copying them."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any
+"""A NumPy array or a PyTorch tensor; for masks and indices, also whatever NumPy can read."""
+
+Descriptor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], object]
+"""Address, index in DTYPES, shape, strides in elements, and the object that owns the memory."""
+
+# In the order of the C++ enumeration DType.
+DTYPES = (
+    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+
+_codes: dict[Any, int] = {}  # By the framework's own dtype object, whose name is slow to get.
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is a PyTorch tensor. It can't be one unless PyTorch has been imported."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def describe(array: Array, argument: str) -> Descriptor:
+    if isinstance(array, np.ndarray) or not is_tensor(array):
+        return _describe_numpy(to_numpy(array, argument), argument)
+    return describe_tensor(array, argument)
+
+
+def describe_optional(array: Array | None, argument: str) -> Descriptor | None:
+    return None if array is None else describe(array, argument)
+
+
+def describe_tensor(tensor: Array, argument: str) -> Descriptor:
+    if not tensor.is_cpu:
+        raise ValueError(
+            f"{argument} is on device '{tensor.device}', but this build of maskwise runs on the "
+            "CPU only. Move it there with .cpu()."
+        )
+    if tensor.is_neg():  # A lazily negated view holds the opposite of its values.
+        tensor = tensor.resolve_neg()
+    code = _codes.get(tensor.dtype) or _dtype_code(tensor.dtype, argument)
+    try:
+        return tensor.data_ptr(), code, tensor.shape, tensor.stride(), tensor
+    except RuntimeError as error:
+        raise TypeError(
+            f"{argument} is a {type(tensor).__name__} of layout {tensor.layout} with no plain "
+            "memory to read; expected an ordinary strided tensor."
+        ) from error
+
+
+def to_numpy(value: object, argument: str) -> NDArray[Any]:
+    """Copies only what the library can't address: lists, and swapped or unaligned bytes."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{argument} is a NumPy masked array; expected a plain one. See .filled().")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{argument} can't be read as an array: {error}") from error
+    if not (array.dtype.isnative and array.flags.aligned):
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def _describe_numpy(array: NDArray[Any], argument: str) -> Descriptor:
+    code = _codes.get(array.dtype) or _dtype_code(array.dtype, argument)
+    strides = tuple([stride // array.itemsize for stride in array.strides])
+    return array.ctypes.data, code, array.shape, strides, array
+
+
+def _dtype_code(dtype: object, argument: str) -> int:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise TypeError(
+            f"{argument} has dtype {name}; expected float32, bfloat16, float16 or float64, or for "
+            "masks and indices also bool or integers."
+        )
+    _codes[dtype] = DTYPES.index(name)
+    return _codes[dtype]

@@ -1,0 +1,93 @@
+"""The attention function: it reads the plain arguments, and picks the framework's adapter."""
+
+from typing import Literal, TypeVar, overload
+
+from . import _numpy
+from ._arrays import Array, is_tensor
+from ._masks import Mask, dense
+from ._options import read_options, read_seed
+from ._plan import Plan
+
+ArrayT = TypeVar("ArrayT")
+
+
+@overload
+def attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    mask: Mask | Plan | Array | None = None,
+    *,
+    bias: Array | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    layout: str = "bhsd",
+    return_lse: Literal[False] = False,
+) -> ArrayT: ...
+
+
+@overload
+def attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    mask: Mask | Plan | Array | None = None,
+    *,
+    bias: Array | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    layout: str = "bhsd",
+    return_lse: Literal[True],
+) -> tuple[ArrayT, ArrayT]: ...
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Mask | Plan | Array | None = None,
+    *,
+    bias: Array | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+) -> Array:
+    """Exact ``softmax(q kᵀ * scale + bias) v`` over the pairs that the mask shows.
+
+    Args:
+        q, k, v: NumPy arrays or PyTorch tensors of one float dtype, with any strides. The heads of
+            ``k`` and ``v`` divide those of ``q``, and the head size of ``v`` may differ.
+        mask: A `Mask`, a `Plan`, or an array, which means ``dense(array)``.
+        bias: Added to the scores. It broadcasts to ``[B, H, Lq, Lk]``.
+        scale: ``1 / sqrt(head size)`` by default.
+        dropout: The probability of dropping each pair.
+        seed: Fixes the dropped pairs. Without it, tensors draw one from PyTorch's generator.
+        softcap: Scores become ``softcap * tanh(score / softcap)``, before bias and mask.
+        sinks: ``[H]`` logits that join each row's softmax and carry no value.
+        layout: ``"bhsd"``, ``"bshd"``, ``"sbhd"`` or ``"thd"``.
+        return_lse: Also return each row's log-sum-exp, ``[B, H, Lq]`` or, for ``"thd"``,
+            ``[H, T]``. It is float64 for float64 inputs, and otherwise float32.
+
+    Returns:
+        An array of the kind, dtype and layout of ``q``. A query that sees no key gives zeros.
+    """
+    options = read_options(layout, scale, softcap, dropout)
+    if seed is not None:
+        seed = read_seed(seed)
+    if mask is not None and not isinstance(mask, (Mask, Plan)):
+        mask = dense(mask)
+    if not is_tensor(q):
+        return _numpy.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
+    import maskwise.torch._attend as adapter
+
+    return adapter.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)

@@ -1,0 +1,195 @@
+"""Mask expressions. They only record their arguments: what they mean is the C++ planner's job."""
+
+from __future__ import annotations
+
+from typing import Literal, NoReturn, TypeAlias
+
+import numpy as np
+
+from ._arrays import Array, is_tensor, to_numpy
+from ._options import read_integer
+
+Align: TypeAlias = Literal["top_left", "bottom_right"]
+
+UNBOUNDED = -1  # A window's open side, among a mask's numbers.
+
+# The array arguments of each kind of leaf, in the order that a mask stores them.
+ARRAY_ARGUMENTS = {
+    "window": (),
+    "prefix": ("lengths",),
+    "padding": ("key_lengths", "query_lengths"),
+    "documents": ("ids", "key_ids"),
+    "ragged": ("offsets", "key_offsets", "lengths", "key_lengths"),
+    "dense": ("array",),
+}
+
+
+class Mask:
+    """Says which keys each query sees. Combine masks with ``&``, ``|`` and ``~``.
+
+    A mask refers to the arrays it was given, and reads them anew in every call.
+    """
+
+    # The expression is flat, so that it passes through compilers as plain arguments: `_steps` names
+    # its leaves and operators in postfix order, and each leaf takes its share of the other two.
+    __slots__ = ("_arrays", "_numbers", "_steps")
+    __array_ufunc__ = None  # Makes `array & mask` come here.
+
+    def __init__(
+        self, _steps: str, _numbers: tuple[int, ...], _arrays: tuple[Array | None, ...]
+    ) -> None:
+        self._steps = _steps
+        self._numbers = _numbers
+        self._arrays = _arrays
+
+    def __and__(self, other: Mask | Array) -> Mask:
+        return _join(self, as_mask(other), "&")
+
+    def __rand__(self, other: Array) -> Mask:
+        return _join(as_mask(other), self, "&")
+
+    def __or__(self, other: Mask | Array) -> Mask:
+        return _join(self, as_mask(other), "|")
+
+    def __ror__(self, other: Array) -> Mask:
+        return _join(as_mask(other), self, "|")
+
+    def __invert__(self) -> Mask:
+        if self._steps.endswith(" ~"):
+            return Mask(self._steps[:-2], self._numbers, self._arrays)
+        return Mask(self._steps + " ~", self._numbers, self._arrays)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A Mask has no truth value. Combine masks with &, | and ~, not and/or/not.")
+
+    def __repr__(self) -> str:
+        numbers = iter(self._numbers)
+        stack: list[str] = []
+        for step in self._steps.split():
+            if step == "~":
+                stack.append("~" + stack.pop())
+            elif step in "&|":
+                second = stack.pop()
+                stack.append(f"({stack.pop()} {step} {second})")
+            elif step == "window":
+                stack.append(_window_text(next(numbers), next(numbers), next(numbers)))
+            else:
+                stack.append(f"{step}(...)")
+        return stack[0][1:-1] if stack[0].startswith("(") else stack[0]
+
+
+def causal(align: Align = "top_left") -> Mask:
+    """Query ``i`` sees key ``j`` when ``j <= i``.
+
+    With ``align="bottom_right"``, when ``j <= i + len_k - len_q``. Positions and lengths are those
+    of the sequence that a `padding`, `documents` or `ragged` mask joined by ``&`` defines.
+    """
+    return window(None, 0, align)
+
+
+def window(left: int | None, right: int | None, align: Align = "top_left") -> Mask:
+    """Query ``i`` sees key ``j`` when ``i - left <= j <= i + right``. ``None`` is unbounded.
+
+    ``align`` and the counting of positions are as for `causal`.
+    """
+    if align not in ("top_left", "bottom_right"):
+        raise ValueError(f"align is {align!r}; expected 'top_left' or 'bottom_right'.")
+    numbers = (_reach(left, "left"), _reach(right, "right"), int(align == "bottom_right"))
+    return Mask("window", numbers, ())
+
+
+def prefix(lengths: int | Array) -> Mask:
+    """Every query sees the first ``lengths[b]`` keys of its sequence, or one number of them."""
+    return _indexed("prefix", lengths)
+
+
+def padding(key_lengths: Array, query_lengths: Array | None = None) -> Mask:
+    """Batch row ``b`` has ``key_lengths[b]`` real keys, and ``query_lengths[b]`` real queries."""
+    return _indexed("padding", key_lengths, query_lengths)
+
+
+def documents(ids: Array, key_ids: Array | None = None) -> Mask:
+    """A query sees the keys whose id equals its own, unless that is negative.
+
+    Ids have shape ``[L]`` or ``[B, L]``. A document need not be contiguous.
+    """
+    return _indexed("documents", ids, key_ids)
+
+
+def ragged(
+    offsets: Array,
+    key_offsets: Array | None = None,
+    *,
+    lengths: Array | None = None,
+    key_lengths: Array | None = None,
+) -> Mask:
+    """Sequence ``s`` lies from ``offsets[s]`` to ``offsets[s + 1]``, and sees only itself.
+
+    ``lengths`` leaves a gap at the end of each slot. Without ``key_offsets``, keys are laid out as
+    queries are.
+    """
+    return _indexed("ragged", offsets, key_offsets, lengths, key_lengths)
+
+
+def dense(array: Array) -> Mask:
+    """A mask given pair by pair, in an array that broadcasts to ``[B, H, Lq, Lk]``.
+
+    Bool and integer entries show a pair unless they are zero. Float entries are added to the
+    scores, and hide a pair where they are ``-inf``, or lie 8,192 or more below the largest entry
+    among the row's otherwise visible keys.
+    """
+    if not is_tensor(array):
+        converted = to_numpy(array, "mask")
+        if converted.dtype.kind in "OUS":
+            raise TypeError(f"mask is a {type(array).__name__}; expected a Mask or an array.")
+        array = converted
+    return Mask("dense", (), (array,))
+
+
+def as_mask(value: Mask | Array) -> Mask:
+    return value if isinstance(value, Mask) else dense(value)
+
+
+def _join(a: Mask, b: Mask, operator: str) -> Mask:
+    return Mask(f"{a._steps} {b._steps} {operator}", a._numbers + b._numbers, a._arrays + b._arrays)
+
+
+def _reach(distance: int | None, side: str) -> int:
+    if distance is None:
+        return UNBOUNDED
+    distance = read_integer(distance, f"window: {side}")
+    if distance < 0:
+        raise ValueError(f"window: {side} is {distance}; expected 0 or more, or None for no bound.")
+    return min(distance, 2**62)
+
+
+def _window_text(left: int, right: int, bottom_right: int) -> str:
+    arguments = [str(None if side == UNBOUNDED else side) for side in (left, right)]
+    is_causal = arguments == ["None", "0"]
+    arguments = [] if is_causal else arguments
+    if bottom_right:
+        arguments.append("align='bottom_right'")
+    return f"{'causal' if is_causal else 'window'}({', '.join(arguments)})"
+
+
+def _indexed(kind: str, *values: Array | None) -> Mask:
+    names = ARRAY_ARGUMENTS[kind]
+    if values[0] is None:
+        raise TypeError(f"{kind}: {names[0]} is None; expected integers.")
+    arrays = [_indices(value, f"{kind}: {name}") for name, value in zip(names, values, strict=True)]
+    return Mask(kind, (), tuple(arrays))
+
+
+def _indices(value: Array | None, argument: str) -> Array | None:
+    if value is None:
+        return None
+    if is_tensor(value):
+        is_integer = not (value.is_floating_point() or value.is_complex())
+    else:
+        value = to_numpy(value, argument)
+        if value.size == 0:  # NumPy reads an empty list as floats.
+            return value.astype(np.int64)
+        is_integer = value.dtype.kind in "iub"
+    if not is_integer:
+        raise TypeError(f"{argument} has dtype {value.dtype}; expected integers.")
+    return value

@@ -1,0 +1,68 @@
+"""Reads attention's plain arguments. Their ranges are checked by the compiled library."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+Options: TypeAlias = tuple[int, float | None, float | None, float]
+"""The layout's index in LAYOUTS, the scale, the softcap and the dropout probability."""
+
+LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")  # In the order of the C++ enumeration Layout.
+
+
+def read_options(layout: str, scale: Any, softcap: Any, dropout: Any) -> Options:
+    return (
+        read_layout(layout),
+        None if scale is None else _number(scale, "scale"),
+        None if softcap is None else _number(softcap, "softcap"),
+        _number(dropout, "dropout"),
+    )
+
+
+def read_layout(layout: str) -> int:
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout is {layout!r}; expected 'bhsd', 'bshd', 'sbhd' or 'thd'.")
+    return LAYOUTS.index(layout)
+
+
+def read_integer(value: Any, argument: str) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{argument} is {value!r}; expected an integer.")
+
+
+def read_seed(seed: Any) -> int:
+    return read_integer(seed, "seed") % 2**64
+
+
+def row_shape(shape: Sequence[int], layout: int, argument: str = "q") -> tuple[int, int, int]:
+    """The batch size, heads and tokens of an array of this shape."""
+    name = LAYOUTS[layout]
+    if len(shape) != len(name):
+        raise ValueError(
+            f"{argument} has shape {tuple(shape)}; layout '{name}' expects {len(name)} axes."
+        )
+    if name == "thd":
+        return 1, shape[1], shape[0]
+    return shape[name.index("b")], shape[name.index("h")], shape[name.index("s")]
+
+
+def lse_shape(q_shape: Sequence[int], layout: int) -> tuple[int, ...]:
+    rows = row_shape(q_shape, layout)
+    return rows[1:] if LAYOUTS[layout] == "thd" else rows
+
+
+def _number(value: Any, argument: str) -> float:
+    if type(value) is float:
+        return value
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{argument} requires a gradient, but is a plain number and gets none.")
+    if not isinstance(value, str | bytes):
+        try:
+            return float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            pass
+    raise TypeError(f"{argument} is {value!r}; expected a number.")

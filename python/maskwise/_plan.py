@@ -1,0 +1,72 @@
+"""Plans: a mask's work, done once for one shape."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from . import _core
+from ._arrays import Array, is_tensor, to_numpy
+from ._lowering import NO_MASK, Lowered, lower
+from ._masks import Mask, as_mask
+from ._options import read_layout, row_shape
+from ._threads import threads_for
+
+
+class Plan:
+    """A mask compiled by `plan`. It owns its data, and refuses shapes it was not built for."""
+
+    def __init__(self, _native: _core.Plan, _shape: tuple[int, int, int, int]) -> None:
+        self._native = _native
+        self._shape = _shape
+
+    def __repr__(self) -> str:
+        return "<Plan for batch {}, {} heads, {} queries, {} keys>".format(*self._shape)
+
+    def __copy__(self) -> Plan:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Plan:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Plan can't be pickled. Send its Mask, and plan where that arrives.")
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise TypeError("it is a Plan, which is finished. Combine the masks first, and then plan.")
+
+
+def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd") -> Plan:
+    """Does the mask's work once, for reuse across layers and steps.
+
+    Only the shapes of ``q`` and ``k`` are read. The plan serves every call with the same batch
+    size, query heads and lengths, whatever its layout, dtype and head size.
+    """
+    code = read_layout(layout)
+    q_shape, k_shape = (
+        x.shape if is_tensor(x) else to_numpy(x, name).shape for x, name in ((q, "q"), (k, "k"))
+    )
+    shape = (*row_shape(q_shape, code), row_shape(k_shape, code, "k")[2])
+    if isinstance(mask, Plan):
+        if mask._shape != shape:
+            raise ValueError(f"mask is {mask}, but these inputs need a plan for {shape}.")
+        return mask
+    if mask is not None:
+        mask = as_mask(mask)
+        _refuse_gradients(mask)
+    native, _held = NO_MASK if mask is None else lower(mask)
+    return Plan(_core.plan(native, shape, threads_for(q)), shape)
+
+
+def lower_argument(mask: Mask | Plan | Array | None) -> Lowered:
+    """Lowers anything that `attention` takes as its mask."""
+    if mask is None:
+        return NO_MASK
+    return (mask._native, None) if isinstance(mask, Plan) else lower(as_mask(mask))
+
+
+def _refuse_gradients(mask: Mask) -> None:
+    if any(getattr(array, "requires_grad", False) for array in mask._arrays):
+        raise ValueError(
+            "plan: mask holds a float array that requires a gradient, which a plan's copy can't "
+            "pass on. Give it to attention as bias, or detach it."
+        )

@@ -1,0 +1,122 @@
+"""Calls the compiled library on plain CPU tensors, and allocates its results."""
+
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from .._arrays import Descriptor, describe_tensor
+from .._options import LAYOUTS, Options, lse_shape, row_shape
+from .._threads import torch_threads
+
+Inputs: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+"""q, k, v, bias and sinks; or their gradients."""
+
+
+def forward(
+    inputs: Inputs,
+    mask: _core.Mask | _core.Plan,
+    options: Options,
+    seed: int,
+    with_lse: bool,
+    with_statistics: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, _core.Plan]:
+    """Returns the output, the log-sum-exp, the statistics that backward needs, and the plan."""
+    described = _describe(inputs)
+    out, lse, statistics = empty_results(inputs, options[0], with_lse, with_statistics)
+    outputs = (
+        describe_tensor(out, "out"),
+        None if lse is None else describe_tensor(lse, "lse"),
+        None if statistics is None else describe_tensor(statistics, "statistics"),
+    )
+    plan = _core.forward(described, mask, options, seed, torch_threads(), outputs)
+    return out, lse, statistics, plan
+
+
+def backward(
+    inputs: Inputs,
+    mask: _core.Mask | _core.Plan,
+    options: Options,
+    seed: int,
+    out: Tensor,
+    statistics: Tensor,
+    out_gradient: Tensor,
+    lse_gradient: Tensor | None,
+    for_bias: bool,
+    for_sinks: bool,
+) -> Inputs:
+    """Returns each gradient in its input's shape and dtype."""
+    gradients = empty_gradients(inputs, options[0], for_bias, for_sinks)
+    upstream = (
+        describe_tensor(out, "out"),
+        describe_tensor(statistics, "statistics"),
+        describe_tensor(out_gradient, "the output's gradient"),
+        None if lse_gradient is None else describe_tensor(lse_gradient, "the gradient of lse"),
+    )
+    threads = torch_threads()
+    _core.backward(_describe(inputs), mask, options, seed, threads, upstream, _describe(gradients))
+    return fit_gradients(gradients, inputs)
+
+
+def empty_results(
+    inputs: Inputs, layout: int, with_lse: bool, with_statistics: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    q, _, v, _, _ = inputs
+    # As PyTorch's attention does, follow q's order in memory: merging the heads is then free.
+    same_size = q.dim() == 0 or v.dim() == 0 or q.shape[-1] == v.shape[-1]
+    out = torch.empty_like(q) if same_size else q.new_empty((*q.shape[:-1], v.shape[-1]))
+    lse = _empty_sums(q, lse_shape(q.shape, layout)) if with_lse else None
+    statistics = _empty_sums(q, (*row_shape(q.shape, layout), 2)) if with_statistics else None
+    return out, lse, statistics
+
+
+def empty_gradients(inputs: Inputs, layout: int, for_bias: bool, for_sinks: bool) -> Inputs:
+    """The gradients as the library writes them; see `fit_gradients`."""
+    q, k, v, bias, sinks = inputs
+    return (
+        torch.empty_like(q),
+        _empty_for_batch(k, q, layout),
+        _empty_for_batch(v, q, layout),
+        _empty_sums(q, bias.shape) if for_bias and bias is not None else None,
+        _empty_sums(q, sinks.shape) if for_sinks and sinks is not None else None,
+    )
+
+
+def fit_gradients(gradients: Inputs, inputs: Inputs) -> Inputs:
+    _, k, v, bias, sinks = inputs
+    dq, dk, dv, dbias, dsinks = gradients
+    return (
+        dq,
+        dk if dk.shape == k.shape else dk.sum_to_size(k.shape),
+        dv if dv.shape == v.shape else dv.sum_to_size(v.shape),
+        None if dbias is None or bias is None else dbias.to(bias.dtype),
+        None if dsinks is None or sinks is None else dsinks.to(sinks.dtype),
+    )
+
+
+def _empty_for_batch(keys: Tensor, q: Tensor, layout: int) -> Tensor:
+    """Keys of batch size 1 serve every batch row, and get a gradient from each."""
+    batch = row_shape(q.shape, layout)[0]
+    if row_shape(keys.shape, layout)[0] == batch:
+        return torch.empty_like(keys)
+    shape = list(keys.shape)
+    shape[LAYOUTS[layout].index("b")] = batch
+    return keys.new_empty(shape)
+
+
+def _empty_sums(q: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return q.new_empty(shape, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
+
+
+def _describe(
+    inputs: Inputs,
+) -> tuple[Descriptor, Descriptor, Descriptor, Descriptor | None, Descriptor | None]:
+    q, k, v, bias, sinks = inputs
+    return (
+        describe_tensor(q, "q"),
+        describe_tensor(k, "k"),
+        describe_tensor(v, "v"),
+        None if bias is None else describe_tensor(bias, "bias"),
+        None if sinks is None else describe_tensor(sinks, "sinks"),
+    )

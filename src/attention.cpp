@@ -1,0 +1,82 @@
+// The entry points: each checks its arguments, plans the mask and calls the back end.
+#include <maskwise/maskwise.h>
+
+#include "base/error.h"
+#include "check.h"
+#include "cpu/backend.h"
+#include "mask/planner.h"
+
+namespace maskwise {
+namespace {
+
+using detail::Problem;
+
+/// Says what the memory was for if `step` runs out of it.
+template <class Step>
+auto needing_memory(const char* purpose, const Shape& shape, const Step& step) {
+  try {
+    return step();
+  } catch (const std::bad_alloc&) {
+    throw detail::OutOfMemory(
+        detail::text("attention: not enough memory for ", purpose,
+                     " with (batch, heads, queries, keys) = ", detail::shape_text(shape), "."));
+  }
+}
+
+Plan make_plan(const MaskOrPlan& mask, const Shape& shape, const detail::Tensor& call_bias,
+               bool owns_biases, const Runtime& runtime) {
+  return needing_memory("the plan", shape, [&] {
+    return detail::make_plan(
+        mask, {shape, call_bias, owns_biases, runtime, detail::cpu::scanner(runtime)});
+  });
+}
+
+/// The problem points into the result.
+[[nodiscard]] Plan attach_plan(Problem& problem, const MaskOrPlan& mask, const Runtime& runtime,
+                               bool is_backward = false) {
+  const auto* given = std::get_if<Plan>(&mask);
+  const bool bias_is_planned = is_backward && given != nullptr && given->data().covers_call_bias;
+  const detail::Tensor bias =
+      problem.biases.empty() || bias_is_planned ? detail::Tensor{} : problem.biases[0];
+  Plan plan = make_plan(mask, problem.shape, bias, false, runtime);
+  problem.plan = &plan.data();
+  for (const detail::Bias& planned : plan.data().biases) problem.biases.push_back(planned.values);
+  return plan;
+}
+
+}  // namespace
+
+Plan plan(const Mask& mask, const Shape& shape, const Runtime& runtime) {
+  detail::check_shape(shape);
+  detail::check_runtime(runtime);
+  return make_plan(mask, shape, {}, true, runtime);
+}
+
+Plan forward(const Inputs& inputs, const MaskOrPlan& mask, const Options& options,
+             const Outputs& outputs) {
+  Problem problem = detail::check_inputs(inputs, options);
+  const detail::ForwardTensors tensors = detail::check_outputs(problem, options.layout, outputs);
+  Plan plan = attach_plan(problem, mask, options.runtime);
+  needing_memory("the forward pass", problem.shape,
+                 [&] { detail::cpu::forward(problem, tensors, options.runtime); });
+  return plan;
+}
+
+void backward(const Inputs& inputs, const MaskOrPlan& mask, const Options& options,
+              const Upstream& upstream, const Gradients& gradients) {
+  Problem problem = detail::check_inputs(inputs, options);
+  const detail::BackwardTensors tensors =
+      detail::check_gradients(problem, inputs, options.layout, upstream, gradients);
+  const Plan plan = attach_plan(problem, mask, options.runtime, true);
+  needing_memory("the backward pass", problem.shape,
+                 [&] { detail::cpu::backward(problem, tensors, options.runtime); });
+}
+
+Explanation explain(const Inputs& inputs, const MaskOrPlan& mask, const Options& options) {
+  Problem problem = detail::check_inputs(inputs, options);
+  const Plan plan = attach_plan(problem, mask, options.runtime);
+  return needing_memory("the schedule", problem.shape,
+                        [&] { return detail::cpu::explain(problem, options.runtime); });
+}
+
+}  // namespace maskwise

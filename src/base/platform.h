@@ -1,0 +1,29 @@
+// All that depends on the operating system or on asking the CPU what it has.
+#pragma once
+
+#include <maskwise/runtime.h>
+
+namespace maskwise::detail {
+
+int process_id();
+
+/// The CPUs that this process may run on.
+int usable_cpus();
+
+/// Whether the CPU has the set, and the operating system saves its registers.
+bool cpu_supports(InstructionSet set);
+
+/// While it lives, this thread treats denormal numbers as zero. Softmax makes many, and x86
+/// processors take up to a hundred times longer over each.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+
+ private:
+  [[maybe_unused]] unsigned saved_ = 0;
+};
+
+}  // namespace maskwise::detail

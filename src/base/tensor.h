@@ -1,0 +1,76 @@
+// The library's own form of an array: four axes in a fixed order, with strides in bytes.
+#pragma once
+
+#include <maskwise/plan.h>
+#include <maskwise/view.h>
+
+#include <array>
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "base/dtype.h"
+#include "base/range.h"
+
+namespace maskwise::detail {
+
+/// The last axis of a tensor.
+struct Row {
+  std::byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Index size = 0;
+  Index stride = 0;
+
+  Row part(Range range) const {
+    return {data + (range.begin * stride), dtype, range.size(), stride};
+  }
+
+  template <class Element>
+  Element& at(Index index) const {
+    return *reinterpret_cast<Element*>(data + (index * stride));
+  }
+
+  /// An entry of any float type, as a T.
+  template <class T>
+  T get(Index index) const {
+    return with_float_type(dtype,
+                           [&]<class Stored>(Stored) { return convert<T>(at<Stored>(index)); });
+  }
+};
+
+/// [batch, head, token, last]. An axis of size 1 has stride 0, so any index broadcasts along it.
+struct Tensor {
+  std::byte* data = nullptr;  // Null for an optional tensor that was not given.
+  DType dtype = DType::kFloat32;
+  std::array<Index, 4> shape{};
+  std::array<Index, 4> strides{};
+
+  explicit operator bool() const { return data != nullptr; }
+  Index elements() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
+
+  Row row(Index batch, Index head, Index token) const {
+    return {data + (batch * strides[0]) + (head * strides[1]) + (token * strides[2]), dtype,
+            shape[3], strides[3]};
+  }
+};
+
+/// Axis i of the result is axis `axes[i]` of the view, or a new one of size 1 where that is
+/// negative.
+Tensor arrange(const ConstView& view, const std::array<int, 4>& axes);
+
+/// Lines the view's axes up with the last ones, as broadcasting does.
+Tensor align_right(const ConstView& view);
+
+/// A row-major tensor over `data`.
+Tensor row_major(std::byte* data, DType dtype, const std::array<Index, 4>& shape);
+
+/// Throws unless the view's rank, sizes and address are usable.
+void check_view(const ConstView& view, std::string_view argument);
+
+/// Checks that a mask or bias broadcasts to the scores. Expanded axes of the result have size 1.
+Tensor over_scores(const ConstView& view, const Shape& scores, std::string_view argument);
+
+std::string shape_text(const ConstView& view);
+std::string shape_text(const Shape& shape);
+
+}  // namespace maskwise::detail

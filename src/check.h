@@ -1,0 +1,21 @@
+// Checks a call's arguments, and restates them as a back end wants them.
+#pragma once
+
+#include <maskwise/attention.h>
+
+#include "plan/problem.h"
+
+namespace maskwise::detail {
+
+void check_shape(const Shape& shape);
+void check_runtime(const Runtime& runtime);
+
+/// The result has no plan yet, and the call's bias, if any, is its only one.
+Problem check_inputs(const Inputs& inputs, const Options& options);
+
+ForwardTensors check_outputs(const Problem& problem, Layout layout, const Outputs& outputs);
+
+BackwardTensors check_gradients(const Problem& problem, const Inputs& inputs, Layout layout,
+                                const Upstream& upstream, const Gradients& gradients);
+
+}  // namespace maskwise::detail

@@ -1,0 +1,18 @@
+// The CPU back end.
+#pragma once
+
+#include <maskwise/explain.h>
+#include <maskwise/runtime.h>
+
+#include "plan/problem.h"
+#include "plan/scanner.h"
+
+namespace maskwise::detail::cpu {
+
+const Scanner& scanner(const Runtime& runtime);
+
+void forward(const Problem& problem, const ForwardTensors& tensors, const Runtime& runtime);
+void backward(const Problem& problem, const BackwardTensors& tensors, const Runtime& runtime);
+Explanation explain(const Problem& problem, const Runtime& runtime);
+
+}  // namespace maskwise::detail::cpu

@@ -1,0 +1,36 @@
+// Estimates of forward time, for choosing between kernels and for balancing threads.
+#pragma once
+
+#include "base/range.h"
+
+namespace maskwise::detail::cpu {
+
+/// All in nanoseconds.
+struct Costs {
+  Index vector_lanes;     // The tile kernel pays for a strip's rows in multiples of this.
+  double tile_pair;       // A lane and a key in the tile kernel.
+  double tile_run;        // Starting a run there, for each lane.
+  double scattered_pair;  // A pair in the row kernel.
+  double shared_pair;     // The same when the rows read neighbouring keys together, from L1.
+  double row_run;         // Starting a run there, for each row.
+  double row;             // Reading a query and writing its result.
+};
+
+/// `features` is the head size of k plus that of v.
+constexpr Costs estimate_costs(Index features, Index vector_lanes, Index element_bytes,
+                               bool rows_read_in_place) {
+  constexpr double kCycle = 1 / 3.0;
+  const auto lanes = static_cast<double>(vector_lanes);
+  const double vectors = static_cast<double>(features) / lanes;
+  const auto cache_lines = static_cast<double>(features * element_bytes) / 64;
+  const double gathering = rows_read_in_place ? 0 : 20 + (2 * vectors);
+  return {.vector_lanes = vector_lanes,
+          .tile_pair = kCycle * ((0.55 * vectors) + (8 / lanes)),
+          .tile_run = kCycle * (4 + vectors),
+          .scattered_pair = kCycle * (8 + std::max(vectors, 2.5 * cache_lines) + gathering),
+          .shared_pair = kCycle * (4 + (0.7 * vectors) + gathering),
+          .row_run = kCycle * (100 + (2 * vectors)),
+          .row = kCycle * (40 + (6 * vectors))};
+}
+
+}  // namespace maskwise::detail::cpu

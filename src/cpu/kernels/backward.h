@@ -1,0 +1,277 @@
+// The backward pass over one block.
+//
+// With w = exp(score - largest), g = the output's gradient / total, and delta = g . output:
+//   dV += w g      dS = w (g . v - delta)      dK += dS q      dQ += dS k
+// Dividing the gradient by the row's total, and not each weight, saves a multiplication a pair.
+#pragma once
+
+#include "cpu/kernels/dropout.h"
+#include "cpu/kernels/scores.h"
+#include "cpu/kernels/visibility.h"
+
+namespace maskwise::detail::cpu::MASKWISE_ISA {
+
+/// Sums for the gradients of a range of keys.
+template <class T>
+struct KeySums {
+  Range keys;
+  Matrix<T> k;  // Row 0 is key `keys.begin`.
+  Matrix<T> v;
+
+  /// Lays them out in `backward_part_size` elements.
+  static KeySums in(T* memory, Range keys, const Problem& problem) {
+    const Matrix<T> k{memory, padded(problem.head_size())};
+    return {keys, k, {k[keys.size()], padded(problem.value_size())}};
+  }
+};
+
+template <class T>
+class BlockBackward {
+  using V = Vec<T>;
+
+ public:
+  static void run(const Problem& problem, const BackwardTensors& tensors, const BackwardTask& task,
+                  Block& block, const KeySums<T>& sums) {
+    Scratch scratch;
+    BlockBackward backward(scratch, problem, tensors, task, block, sums);
+    backward.load_gradients();
+    backward.work_through_tiles();
+    backward.work_through_lists();
+    backward.write_query_gradients();
+  }
+
+ private:
+  // The lanes are the depth of the products for dK and dV, which must be long beside the loads and
+  // stores of their sums.
+  static constexpr Index kPanel = kMaxTileLanes;
+  // Two tiles of this many keys, the weights and their gradients, stay in the L1 cache.
+  static constexpr Index kKeyTile = 48;
+  using Scores = TileScores<T, kPanel, kKeyTile>;
+
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): load_gradients fills the lanes in use.
+  BlockBackward(Scratch& scratch, const Problem& problem, const BackwardTensors& tensors,
+                const BackwardTask& task, Block& block, const KeySums<T>& sums)
+      : scratch_(scratch),
+        problem_(problem),
+        tensors_(tensors),
+        task_(task),
+        block_(block),
+        sums_(sums),
+        queries_(load_lanes(scratch, block, problem.q, static_cast<T>(problem.scale))),
+        gradients_(load_lanes(scratch, block, tensors.out_gradient, T{1})),
+        query_sums_(take_rows<T>(scratch, block.lanes(), problem.head_size())),
+        dropout_(problem, block) {}
+
+  Row row_of(const Tensor& tensor, const Lane& lane) const {
+    return tensor.row(block_.batch(), lane.head, lane.query);
+  }
+
+  Index head_in_group(const Lane& lane) const {
+    return lane.head - (block_.key_head() * problem_.group());
+  }
+
+  void load_gradients() {
+    const Index size = problem_.value_size();
+    const auto keep_scale = static_cast<T>(problem_.keep_scale());
+    T* output = scratch_.take<T>(padded(size));
+    for (Index index = 0; index < block_.lanes(); ++index) {
+      const Lane& lane = block_.lane(index);
+      largest_[index] = delta_[index] = 0;
+      if (!lane.sees_keys()) continue;
+      const Row statistics = row_of(tensors_.statistics, lane);
+      const T inverse = statistics.at<T>(1) == 0 ? 0 : 1 / statistics.at<T>(1);
+      load_row(row_of(tensors_.out, lane), output);
+      V products(0);
+      for (Index feature = 0; feature < size; feature += V::kLanes) {
+        const V gradient = V::load(gradients_[index] + feature);
+        products = fma(gradient, V::load(output + feature), products);
+        (gradient * V(inverse * keep_scale)).store(gradients_[index] + feature);
+      }
+      const T from_lse =
+          tensors_.lse_gradient ? row_of(tensors_.lse_gradient, lane).template at<T>(0) : 0;
+      largest_[index] = statistics.at<T>(0);
+      delta_[index] = (sum_of(products) - from_lse) * inverse;
+      if (task_.sinks_part != nullptr) {
+        const T sink = problem_.sinks.row(0, 0, 0).get<T>(lane.head);
+        task_.sinks_part[head_in_group(lane)] -= exp_of(sink - largest_[index]) * delta_[index];
+      }
+    }
+  }
+
+  void work_through_tiles() {
+    if (!block_.has_tiles()) {
+      clear(query_sums_.data, block_.lanes() * query_sums_.stride);
+      return;
+    }
+    constexpr Tiling kTiling{
+        .panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes, .split_saving = 0.1};
+    const Index head_size = problem_.head_size();
+    const Index value_size = problem_.value_size();
+    const Scores scorer(scratch_, problem_, block_, queries_);
+    const Matrix<T> weights = Scores::take_tile(scratch_);
+    const Matrix<T> slopes = Scores::take_tile(scratch_);
+    const Matrix<T> score_gradients = Scores::take_tile(scratch_);
+    const Matrix<T> bias_rows = take_rows<T>(scratch_, V::kLanes, kKeyTile);
+    const KeyTiles<T> k(scratch_, problem_.k, block_, kKeyTile);
+    const KeyTiles<T> v(scratch_, problem_.v, block_, kKeyTile);
+    const Panels<T, kPanel> gradients(scratch_, block_.lanes(), value_size);
+    const Panels<T, kPanel> query_sums(scratch_, block_.lanes(), head_size);
+    const bool finite_queries = is_finite(queries_, block_.lanes(), padded(head_size));
+    const bool finite_gradients = is_finite(gradients_, block_.lanes(), padded(value_size));
+    alignas(64) std::uint32_t key_hashes[kKeyTile];
+
+    gradients.read(gradients_);
+    query_sums.clear();
+    for (Range keys = block_.next_tile_keys({}, kKeyTile); !keys.empty();
+         keys = block_.next_tile_keys(keys, kKeyTile)) {
+      const Matrix<T> key_rows = k.load(keys);
+      const Matrix<T> value_rows = v.load(keys);
+      if (dropout_.is_on()) Dropout<T>::hash_keys(keys, key_hashes);
+      for (const Tile& tile : block_.tiles(keys, kTiling)) {
+        const Index skipped = tile.keys.begin - keys.begin;
+        const Index lane = tile.lanes.begin;
+        const Index sum_row = tile.keys.begin - sums_.keys.begin;
+        const Visibility<T, kKeyTile> visibility(block_, tile);
+        scorer.compute(tile, key_rows.from(skipped), weights, slopes);
+        multiply<Left::kAsIs, T>({value_rows.from(skipped), gradients.at(lane), score_gradients,
+                                  tile.keys.size(), tile.lanes.size(), value_size, Old::kDropped});
+        if (dropout_.is_on()) {
+          differentiate<true>(tile, key_hashes + skipped, weights, score_gradients);
+        } else {
+          differentiate<false>(tile, nullptr, weights, score_gradients);
+        }
+        visibility.hide(weights, 0);
+        visibility.hide(score_gradients, 0);
+        if (task_.bias_gradient) add_to_bias(tile, score_gradients, bias_rows);
+        if (problem_.softcap > 0) {
+          visibility.hide(slopes, 0);
+          for (Index key = 0; key < tile.keys.size(); ++key)
+            scale(score_gradients[key], slopes[key], tile.lanes.size());
+        }
+        visibility.sum_over_lanes(weights, gradients_.from(lane), value_size, finite_gradients,
+                                  sums_.v.from(sum_row));
+        visibility.sum_over_lanes(score_gradients, queries_.from(lane), head_size, finite_queries,
+                                  sums_.k.from(sum_row));
+        visibility.sum_over_keys(key_rows.from(skipped), head_size, score_gradients,
+                                 query_sums.at(lane), nullptr);
+      }
+    }
+    query_sums.write(query_sums_);
+  }
+
+  /// Turns a vector of scores into weights, and the weights' gradients into the scores'.
+  /// `keep(x)` zeroes the dropped lanes of x.
+  template <class Keep>
+  static MASKWISE_INLINE void differentiate(T* scores, T* gradients, V largest, V delta,
+                                            const Keep& keep) {
+    const V weight = exp(V::load(scores) - largest);
+    (weight * (keep(V::load(gradients)) - delta)).store(gradients);
+    keep(weight).store(scores);
+  }
+
+  template <bool kDrops>
+  MASKWISE_NOINLINE void differentiate(const Tile& tile, const std::uint32_t* key_hashes,
+                                       Matrix<T> scores, Matrix<T> gradients) const {
+    const Index keys = tile.keys.size();
+    for (Index lane = 0; lane < tile.lanes.size(); lane += V::kLanes) {
+      const V largest = V::load(largest_ + tile.lanes.begin + lane);
+      const V delta = V::load(delta_ + tile.lanes.begin + lane);
+      if constexpr (kDrops) {
+        const auto rows = dropout_.lanes_from(tile.lanes.begin + lane);
+        for (Index key = 0; key < keys; ++key) {
+          const auto kept = rows.kept(Words(key_hashes[key]));
+          differentiate(scores[key] + lane, gradients[key] + lane, largest, delta,
+                        [&](V x) { return select(kept, x, V(0)); });
+        }
+      } else {
+        for (Index key = 0; key < keys; ++key) {
+          differentiate(scores[key] + lane, gradients[key] + lane, largest, delta,
+                        [](V x) { return x; });
+        }
+      }
+    }
+  }
+
+  static void scale(T* values, const T* factors, Index count) {
+    for (Index index = 0; index < count; index += V::kLanes) {
+      (V::load(values + index) * V::load(factors + index)).store(values + index);
+    }
+  }
+
+  Row bias_gradient_of(const Lane& lane) const {
+    return task_.bias_gradient.row(0, head_in_group(lane), lane.query);
+  }
+
+  void add_to_bias(const Tile& tile, Matrix<T> score_gradients, Matrix<T> rows) const {
+    const Index keys = tile.keys.size();
+    for (Index first = 0; first < tile.lanes.size(); first += V::kLanes) {
+      transpose(score_gradients.from(0, first), keys, V::kLanes, rows);
+      for (Index index = 0; index < V::kLanes; ++index) {
+        const Lane& lane = block_.lane(tile.lanes.begin + first + index);
+        if (!lane.sees_keys()) continue;
+        const Row sums = bias_gradient_of(lane).part(tile.keys);
+        const Index whole = sums.stride == 0 ? 0 : keys - (keys % V::kLanes);
+        add_row(rows[index], &sums.at<T>(0), whole);
+        for (Index key = whole; key < keys; ++key) sums.at<T>(key) += rows[index][key];
+      }
+    }
+  }
+
+  void work_through_lists() {
+    if (block_.next_row_keys({}).empty()) return;
+    const KeyRows<T> k(scratch_, problem_.k, block_);
+    const KeyRows<T> v(scratch_, problem_.v, block_);
+    const ListScores<T> scorer(problem_, block_, queries_, k);
+    alignas(64) T weights[ListScores<T>::kSize] = {};
+    alignas(64) T slopes[ListScores<T>::kSize] = {};
+    alignas(64) T score_gradients[ListScores<T>::kSize] = {};
+    for_each_key_list(problem_, block_, [&](const KeyList& list) {
+      const Index lane = list.lane;
+      scorer.compute(list, weights, slopes);
+      v.dot(list, gradients_[lane], score_gradients);
+      for (Index index = 0; index < list.count; index += V::kLanes) {
+        differentiate(
+            weights + index, score_gradients + index, V(largest_[lane]), V(delta_[lane]), [&](V x) {
+              if (!dropout_.is_on()) return x;
+              return select(dropout_.lane(lane).kept(Dropout<T>::hash_keys(list.keys + index)), x,
+                            V(0));
+            });
+      }
+      if (task_.bias_gradient) {
+        const Row sums = bias_gradient_of(block_.lane(lane));
+        for (Index index = 0; index < list.count; ++index)
+          sums.at<T>(list.keys[index]) += score_gradients[index];
+      }
+      if (problem_.softcap > 0) scale(score_gradients, slopes, list.count);
+      k.add_weighted(list, score_gradients, 1, query_sums_[lane]);
+      scatter(list, weights, gradients_[lane], problem_.value_size(), sums_.v, sums_.keys.begin);
+      scatter(list, score_gradients, queries_[lane], problem_.head_size(), sums_.k,
+              sums_.keys.begin);
+    });
+  }
+
+  void write_query_gradients() const {
+    for (Index index = 0; index < block_.lanes(); ++index) {
+      const Lane& lane = block_.lane(index);
+      if (lane.sees_keys())
+        store_row(query_sums_[index], row_of(tensors_.q_gradient, lane),
+                  static_cast<T>(problem_.scale));
+    }
+    block_.fill_blind_rows(tensors_.q_gradient);
+  }
+
+  Scratch& scratch_;
+  const Problem& problem_;
+  const BackwardTensors& tensors_;
+  const BackwardTask& task_;
+  Block& block_;
+  KeySums<T> sums_;
+  Matrix<T> queries_;    // Times the scale.
+  Matrix<T> gradients_;  // g, times dropout's scale.
+  Matrix<T> query_sums_;
+  Dropout<T> dropout_;
+  alignas(64) T largest_[kMaxBlockLanes];
+  alignas(64) T delta_[kMaxBlockLanes];
+};
+
+}  // namespace maskwise::detail::cpu::MASKWISE_ISA

@@ -1,0 +1,64 @@
+// The dropout pattern of a block, a vector at a time.
+#pragma once
+
+#include "base/dropout.h"
+#include "cpu/kernels/matrix.h"
+
+namespace maskwise::detail::cpu::MASKWISE_ISA {
+
+template <class T>
+class Dropout {
+  using V = Vec<T>;
+
+ public:
+  /// Tells which pairs of some rows are kept.
+  struct Rows {
+    Words offsets;
+    Words multipliers;
+    Words threshold;
+
+    typename V::Mask kept(Words key_hashes) const {
+      return V::greater(hash_pair(offsets, multipliers, key_hashes), threshold);
+    }
+  };
+
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): nothing is read without dropout.
+  Dropout(const Problem& problem, const Block& block)
+      : is_on_(problem.dropout > 0), threshold_(dropout_threshold(problem.dropout)) {
+    for (Index index = 0; is_on_ && index < block.lanes(); ++index) {
+      const Lane& lane = block.lane(index);
+      const RowHash hash = hash_row(problem.seed, block.batch(), lane.head, lane.query);
+      offsets_[index] = hash.offset;
+      multipliers_[index] = hash.multiplier;
+    }
+  }
+
+  bool is_on() const { return is_on_; }
+
+  /// A vector of lanes, for one key at a time.
+  Rows lanes_from(Index lane) const {
+    return {V::load_words(offsets_ + lane), V::load_words(multipliers_ + lane), Words(threshold_)};
+  }
+
+  /// One lane, for a vector of keys at a time.
+  Rows lane(Index lane) const {
+    return {Words(offsets_[lane]), Words(multipliers_[lane]), Words(threshold_)};
+  }
+
+  static void hash_keys(Range keys, std::uint32_t* hashes) {
+    const auto first = static_cast<std::uint32_t>(keys.begin);
+    for (std::uint32_t key = 0; key < keys.size(); ++key) hashes[key] = hash_key(first + key);
+  }
+
+  static Words hash_keys(const Key* keys) {
+    return hash_key(V::load_words(reinterpret_cast<const std::uint32_t*>(keys)));
+  }
+
+ private:
+  bool is_on_;
+  std::uint32_t threshold_;
+  alignas(64) std::uint32_t offsets_[kMaxBlockLanes];
+  alignas(64) std::uint32_t multipliers_[kMaxBlockLanes];
+};
+
+}  // namespace maskwise::detail::cpu::MASKWISE_ISA

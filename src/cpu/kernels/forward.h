@@ -1,0 +1,250 @@
+// The forward pass over one block: an online softmax fed by tiles, then by key lists.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/kernels/dropout.h"
+#include "cpu/kernels/scores.h"
+#include "cpu/kernels/visibility.h"
+
+namespace maskwise::detail::cpu::MASKWISE_ISA {
+
+/// For each lane of a block, over the keys so far: the largest score, the sum of the weights
+/// exp(score - largest), and the sum of the weighted values.
+template <class T>
+struct Softmax {
+  T* largest;
+  T* total;
+  Matrix<T> values;
+
+  /// Lays them out in `forward_part_size` elements.
+  static Softmax in(T* memory, Index lanes, Index value_size) {
+    return {memory, memory + lanes, {memory + (2 * lanes), padded(value_size)}};
+  }
+};
+
+template <class T>
+class Forward {
+  using V = Vec<T>;
+
+ public:
+  /// The lanes of one register tile, and at least a strip.
+  static constexpr Index kPanel = std::max(kStripRows, kTileVectors* V::kLanes);
+
+  static void run(const Problem& problem, const ForwardTensors& tensors, const ForwardTask& task) {
+    Scratch scratch;
+    Block block(problem, task.section, task.keys);
+    T* memory =
+        task.part != nullptr
+            ? reinterpret_cast<T*>(task.part)
+            : scratch.take<T>(forward_part_size(task.section.strips.size(), problem.value_size()));
+    const Softmax<T> softmax = Softmax<T>::in(memory, block.lanes(), problem.value_size());
+    Forward forward(scratch, problem, block, softmax);
+    forward.attend_to_tiles();
+    forward.attend_to_lists();
+    if (task.part == nullptr) finish(problem, block, softmax, tensors);
+  }
+
+  static void join(const Problem& problem, const ForwardTensors& tensors,
+                   std::span<const ForwardTask> tasks) {
+    const Block block(problem, tasks[0].section, {});
+    const auto part_of = [&](const ForwardTask& task) {
+      return Softmax<T>::in(reinterpret_cast<T*>(task.part), block.lanes(), problem.value_size());
+    };
+    const Softmax<T> all = part_of(tasks[0]);
+    for (const ForwardTask& task : tasks.subspan(1)) {
+      const Softmax<T> part = part_of(task);
+      for (Index lane = 0; lane < block.lanes(); ++lane) {
+        if (!block.lane(lane).sees_keys()) continue;
+        const T largest = std::max(all.largest[lane], part.largest[lane]);
+        const T kept = exp_of(all.largest[lane] - largest);
+        const T added = exp_of(part.largest[lane] - largest);
+        all.largest[lane] = largest;
+        all.total[lane] = (kept * all.total[lane]) + (added * part.total[lane]);
+        for (Index feature = 0; feature < problem.value_size(); feature += V::kLanes) {
+          T* sum = all.values[lane] + feature;
+          fma(V(kept), V::load(sum), V(added) * V::load(part.values[lane] + feature)).store(sum);
+        }
+      }
+    }
+    finish(problem, block, all, tensors);
+  }
+
+ private:
+  // A multiple of the rows of every register tile. Its scores take half of a 48 KiB L1 cache with
+  // AVX-512, and less with narrower vectors.
+  static constexpr Index kKeyTile = 96;
+  using Scores = TileScores<T, kPanel, kKeyTile>;
+
+  Forward(Scratch& scratch, const Problem& problem, Block& block, const Softmax<T>& softmax)
+      : scratch_(scratch),
+        problem_(problem),
+        block_(block),
+        softmax_(softmax),
+        queries_(load_lanes(scratch, block, problem.q, static_cast<T>(problem.scale))),
+        dropout_(problem, block) {
+    for (Index lane = 0; lane < block.lanes(); lane += V::kLanes) {
+      V(kLowest<T>).store(softmax.largest + lane);
+      V(0).store(softmax.total + lane);
+    }
+  }
+
+  void attend_to_tiles() {
+    if (!block_.has_tiles()) {
+      clear(softmax_.values.data, block_.lanes() * softmax_.values.stride);
+      return;
+    }
+    constexpr Tiling kTiling{
+        .panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes, .split_saving = 0.1};
+    const Scores scorer(scratch_, problem_, block_, queries_);
+    const Matrix<T> scores = Scores::take_tile(scratch_);
+    const KeyTiles<T> k(scratch_, problem_.k, block_, kKeyTile);
+    const KeyTiles<T> v(scratch_, problem_.v, block_, kKeyTile);
+    const Panels<T, kPanel> output(scratch_, block_.lanes(), problem_.value_size());
+    alignas(64) T rescale[kPanel];
+    alignas(64) std::uint32_t key_hashes[kKeyTile];
+
+    output.clear();
+    for (Range keys = block_.next_tile_keys({}, kKeyTile); !keys.empty();
+         keys = block_.next_tile_keys(keys, kKeyTile)) {
+      const Matrix<T> key_rows = k.load(keys);
+      const Matrix<T> value_rows = v.load(keys);
+      if (dropout_.is_on()) Dropout<T>::hash_keys(keys, key_hashes);
+      for (const Tile& tile : block_.tiles(keys, kTiling)) {
+        const Index skipped = tile.keys.begin - keys.begin;
+        const Visibility<T, kKeyTile> visibility(block_, tile);
+        scorer.compute(tile, key_rows.from(skipped), scores);
+        visibility.hide(scores, -kInfinity<T>);
+        weigh(tile, scores, rescale);
+        if (dropout_.is_on()) drop(tile, key_hashes + skipped, scores);
+        visibility.sum_over_keys(value_rows.from(skipped), problem_.value_size(), scores,
+                                 output.at(tile.lanes.begin), rescale);
+      }
+    }
+    output.write(softmax_.values);
+  }
+
+  /// Turns scores into weights, and writes the factor by which each lane's earlier sums shrink.
+  MASKWISE_NOINLINE void weigh(const Tile& tile, Matrix<T> scores, T* rescale) const {
+    const Index keys = tile.keys.size();
+    for (Index lane = 0; lane < tile.lanes.size(); lane += V::kLanes) {
+      const Matrix<T> column{scores.data + lane, Panels<T, kPanel>::kStride};
+      T* largest_so_far = softmax_.largest + tile.lanes.begin + lane;
+      T* total_so_far = softmax_.total + tile.lanes.begin + lane;
+
+      // Four maxima at once hide the instruction's latency.
+      const V before = V::load(largest_so_far);
+      V tops[4] = {before, before, before, before};
+      Index key = 0;
+      for (; key + 4 <= keys; key += 4) {
+        MASKWISE_UNROLL
+        for (int turn = 0; turn < 4; ++turn)
+          tops[turn] = max(V::load(column[key + turn]), tops[turn]);
+      }
+      for (; key < keys; ++key) tops[0] = max(V::load(column[key]), tops[0]);
+      const V largest = max(max(tops[0], tops[1]), max(tops[2], tops[3]));
+
+      V total(0);
+      for (key = 0; key < keys; ++key) {
+        const V weight = exp(V::load(column[key]) - largest);
+        weight.store(column[key]);
+        total = total + weight;
+      }
+      const V shrink = exp(before - largest);
+      shrink.store(rescale + lane);
+      largest.store(largest_so_far);
+      fma(V::load(total_so_far), shrink, total).store(total_so_far);
+    }
+  }
+
+  void drop(const Tile& tile, const std::uint32_t* key_hashes, Matrix<T> weights) const {
+    const Index keys = tile.keys.size();
+    for (Index lane = 0; lane < tile.lanes.size(); lane += V::kLanes) {
+      const auto rows = dropout_.lanes_from(tile.lanes.begin + lane);
+      for (Index key = 0; key < keys; ++key) {
+        T* weight = weights[key] + lane;
+        select(rows.kept(Words(key_hashes[key])), V::load(weight), V(0)).store(weight);
+      }
+    }
+  }
+
+  void attend_to_lists() {
+    if (block_.next_row_keys({}).empty()) return;
+    const KeyRows<T> k(scratch_, problem_.k, block_);
+    const KeyRows<T> v(scratch_, problem_.v, block_);
+    const ListScores<T> scorer(problem_, block_, queries_, k);
+    alignas(64) T scores[ListScores<T>::kSize] = {};
+    for_each_key_list(problem_, block_, [&](const KeyList& list) {
+      scorer.compute(list, scores);
+      const T rescale = weigh(list, scores);
+      v.add_weighted(list, scores, rescale, softmax_.values[list.lane]);
+    });
+  }
+
+  /// Turns scores into weights, dropped ones 0, and returns the factor for the earlier sums.
+  T weigh(const KeyList& list, T* scores) const {
+    const Index count = list.count;
+    const T before = softmax_.largest[list.lane];
+    V tops(before);
+    for (Index index = 0; index < count; index += V::kLanes)
+      tops = max(V::load(scores + index), tops);
+    const T largest = max_of(tops);
+
+    V total(0);
+    for (Index index = 0; index < count; index += V::kLanes) {
+      V weight = exp(V::load(scores + index) - V(largest));
+      total = total + weight;
+      if (dropout_.is_on()) {
+        weight = select(dropout_.lane(list.lane).kept(Dropout<T>::hash_keys(list.keys + index)),
+                        weight, V(0));
+      }
+      weight.store(scores + index);
+    }
+    const T shrink = exp_of(before - largest);
+    softmax_.largest[list.lane] = largest;
+    softmax_.total[list.lane] = (softmax_.total[list.lane] * shrink) + sum_of(total);
+    return shrink;
+  }
+
+  static void finish(const Problem& problem, const Block& block, const Softmax<T>& softmax,
+                     const ForwardTensors& tensors) {
+    const auto keep_scale = static_cast<T>(problem.keep_scale());
+    for (Index index = 0; index < block.lanes(); ++index) {
+      const Lane& lane = block.lane(index);
+      if (!lane.sees_keys()) continue;
+      T largest = softmax.largest[index];
+      T total = softmax.total[index];
+      T factor = keep_scale;
+      if (problem.sinks) {
+        const T sink = problem.sinks.row(0, 0, 0).get<T>(lane.head);
+        const T shrink = exp_of(largest - std::max(largest, sink));
+        largest = std::max(largest, sink);
+        total = (total * shrink) + exp_of(sink - largest);
+        factor *= shrink;
+      }
+      const auto row_of = [&](const Tensor& tensor) {
+        return tensor.row(block.batch(), lane.head, lane.query);
+      };
+      // The total is 0 only if every score was -inf.
+      store_row(softmax.values[index], row_of(tensors.out), total == 0 ? 0 : factor / total);
+      if (tensors.lse)
+        row_of(tensors.lse).template at<T>(0) = largest + static_cast<T>(std::log(double{total}));
+      if (tensors.statistics) {
+        row_of(tensors.statistics).template at<T>(0) = largest;
+        row_of(tensors.statistics).template at<T>(1) = total;
+      }
+    }
+    block.fill_blind_rows(tensors.out);
+    block.fill_blind_rows(tensors.lse, -kInfinity<double>);
+    block.fill_blind_rows(tensors.statistics);
+  }
+
+  Scratch& scratch_;
+  const Problem& problem_;
+  Block& block_;
+  Softmax<T> softmax_;
+  Matrix<T> queries_;  // Times the scale.
+  Dropout<T> dropout_;
+};
+
+}  // namespace maskwise::detail::cpu::MASKWISE_ISA

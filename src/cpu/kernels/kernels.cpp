@@ -1,0 +1,41 @@
+// Compiled once for each instruction set, each time into a namespace of its own.
+#include "cpu/kernels.h"
+
+#include "cpu/kernels/forward.h"
+#include "cpu/kernels/key_gradients.h"
+#include "cpu/kernels/scan.h"
+
+namespace maskwise::detail::cpu::MASKWISE_ISA {
+namespace {
+
+template <class T>
+constexpr Passes kPasses = {.vector_lanes = Vec<T>::kLanes,
+                            .panel_strips = Forward<T>::kPanel / kStripRows,
+                            .forward = Forward<T>::run,
+                            .join_forward = Forward<T>::join,
+                            .backward = run_backward<T>,
+                            .join_backward = join_backward<T>};
+
+double spin_fma(Index rounds) {
+  using V = Vec<float>;
+  // Read and written through volatile, so that the compiler can neither fold nor drop the loop.
+  volatile float opaque = 0.5F;
+  const V half(opaque);
+  V sums[kAccumulators];
+  for (V& sum : sums) sum = V(opaque);
+  for (Index round = 0; round < rounds; ++round) {
+    MASKWISE_UNROLL
+    for (V& sum : sums) sum = fma(sum, half, half);
+  }
+  for (const V& sum : sums) opaque = sum_of(sum);
+  return static_cast<double>(rounds * kAccumulators * V::kLanes * 2);
+}
+
+}  // namespace
+
+constinit const Kernels kKernels = {.for_float = kPasses<float>,
+                                    .for_double = kPasses<double>,
+                                    .scanner = {mark_nonzero, mark_near_top},
+                                    .spin_fma = spin_fma};
+
+}  // namespace maskwise::detail::cpu::MASKWISE_ISA

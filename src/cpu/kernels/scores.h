@@ -1,0 +1,129 @@
+// From products to scores: the scaled queries, the softcap and the biases. Both passes use this.
+#pragma once
+
+#include "cpu/kernels/key_lists.h"
+#include "cpu/kernels/product.h"
+
+namespace maskwise::detail::cpu::MASKWISE_ISA {
+
+/// Reads the block's rows of a tensor. Those that see nothing become zeros, whatever they hold.
+template <class T>
+Matrix<T> load_lanes(Scratch& scratch, const Block& block, const Tensor& tensor, T factor) {
+  const Matrix<T> rows = take_rows<T>(scratch, block.lanes(), tensor.shape[3]);
+  for (Index index = 0; index < block.lanes(); ++index) {
+    const Lane& lane = block.lane(index);
+    if (lane.sees_keys()) {
+      load_row(tensor.row(block.batch(), lane.head, lane.query), rows[index], factor);
+    } else {
+      clear(rows[index], padded(tensor.shape[3]));
+    }
+  }
+  return rows;
+}
+
+/// Caps `count` scores, rounded up to whole vectors. `slopes`, if given, gets the derivatives.
+template <class T>
+void apply_softcap(double softcap, T* scores, Index count, T* slopes) {
+  using V = Vec<T>;
+  const V cap(static_cast<T>(softcap));
+  const V inverse(static_cast<T>(1 / softcap));
+  for (Index index = 0; index < count; index += V::kLanes) {
+    const V squashed = tanh(V::load(scores + index) * inverse);
+    (squashed * cap).store(scores + index);
+    if (slopes != nullptr) (V(1) - (squashed * squashed)).store(slopes + index);
+  }
+}
+
+/// The scores of tiles: row r is key `tile.keys.begin + r`, column l lane `tile.lanes.begin + l`.
+template <class T, Index kPanel, Index kMostKeys>
+class TileScores {
+  using V = Vec<T>;
+
+ public:
+  TileScores(Scratch& scratch, const Problem& problem, const Block& block, Matrix<T> queries)
+      : problem_(problem),
+        block_(block),
+        queries_(scratch, block.lanes(), problem.head_size()),
+        bias_rows_(take_rows<T>(scratch, kStripRows, kMostKeys)),
+        bias_lanes_(take_rows<T>(scratch, padded(kMostKeys), kStripRows)) {
+    queries_.read(queries);
+  }
+
+  static Matrix<T> take_tile(Scratch& scratch) {
+    constexpr Index kStride = Panels<T, kPanel>::kStride;
+    return {scratch.take<T>(padded(kMostKeys) * kStride), kStride};
+  }
+
+  /// `slopes`, unless its data is null, gets the softcap's derivatives.
+  void compute(const Tile& tile, Matrix<T> keys, Matrix<T> scores, Matrix<T> slopes = {}) const {
+    multiply<Left::kAsIs, T>({keys, queries_.at(tile.lanes.begin), scores, tile.keys.size(),
+                              tile.lanes.size(), problem_.head_size(), Old::kDropped});
+    for (Index key = 0; problem_.softcap > 0 && key < tile.keys.size(); ++key) {
+      apply_softcap(problem_.softcap, scores[key], tile.lanes.size(), slopes[key]);
+    }
+    if (!tile.biased) return;
+    for (const Tensor& bias : problem_.biases) {
+      for (Index lane = 0; lane < tile.lanes.size(); lane += V::kLanes) {
+        add_bias(bias, tile.lanes.begin + lane, tile.keys, scores.from(0, lane));
+      }
+    }
+  }
+
+ private:
+  void add_bias(const Tensor& bias, Index first_lane, Range keys, Matrix<T> scores) const {
+    for (Index index = 0; index < V::kLanes; ++index) {
+      const Lane& lane = block_.lane(first_lane + index);
+      if (lane.sees_keys()) {
+        load_row(bias.row(block_.batch(), lane.head, lane.query).part(keys), bias_rows_[index]);
+      } else {
+        clear(bias_rows_[index], padded(keys.size()));
+      }
+    }
+    transpose(bias_rows_, V::kLanes, keys.size(), bias_lanes_);
+    for (Index key = 0; key < keys.size(); ++key) {
+      (V::load(scores[key]) + V::load(bias_lanes_[key])).store(scores[key]);
+    }
+  }
+
+  const Problem& problem_;
+  const Block& block_;
+  Panels<T, kPanel> queries_;
+  Matrix<T> bias_rows_;
+  Matrix<T> bias_lanes_;
+};
+
+/// The scores of key lists.
+template <class T>
+class ListScores {
+ public:
+  ListScores(const Problem& problem, const Block& block, Matrix<T> queries, const KeyRows<T>& keys)
+      : problem_(problem), block_(block), queries_(queries), keys_(keys) {}
+
+  /// Fills the last vector up with -inf. `slopes`, if given, gets the softcap's derivatives.
+  void compute(const KeyList& list, T* scores, T* slopes = nullptr) const {
+    keys_.dot(list, queries_[list.lane], scores);
+    if (problem_.softcap > 0) apply_softcap(problem_.softcap, scores, list.count, slopes);
+    if (list.biased) {
+      const Lane& lane = block_.lane(list.lane);
+      for (const Tensor& bias : problem_.biases) {
+        const Row row = bias.row(block_.batch(), lane.head, lane.query);
+        with_float_type(row.dtype, [&]<class Stored>(Stored) {
+          for (Index index = 0; index < list.count; ++index)
+            scores[index] += convert<T>(row.at<Stored>(list.keys[index]));
+        });
+      }
+    }
+    Vec<T>(-kInfinity<T>).store(scores + list.count);
+  }
+
+  /// The size of an array of scores.
+  static constexpr Index kSize = KeyList::kCapacity + kRowPadding;
+
+ private:
+  const Problem& problem_;
+  const Block& block_;
+  Matrix<T> queries_;
+  const KeyRows<T>& keys_;
+};
+
+}  // namespace maskwise::detail::cpu::MASKWISE_ISA

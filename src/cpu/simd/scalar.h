@@ -1,0 +1,163 @@
+// Vectors in plain C++, four lanes wide so that compilers can map them to any 128-bit unit.
+// simd.h lists what they offer.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "base/dtype.h"
+#include "base/range.h"
+
+namespace maskwise::detail::cpu::scalar {
+
+// Without a fused multiply-add, products need registers of their own: 4 x 2 sums leave enough.
+inline constexpr int kAccumulators = 8;
+inline constexpr int kTileVectors = 2;
+
+inline void prefetch(const void* /*address*/) {}
+
+/// A Result whose lane i is `value(i)`.
+template <class Result, class Value>
+MASKWISE_INLINE Result by_lane(const Value& value) {
+  Result result;
+  MASKWISE_UNROLL
+  for (std::size_t i = 0; i < result.raw.size(); ++i) result.raw[i] = value(i);
+  return result;
+}
+
+struct Words {
+  std::array<std::uint32_t, 4> raw;
+
+  Words() = default;
+  explicit Words(std::uint32_t value) : raw{value, value, value, value} {}
+};
+
+inline Words operator^(Words a, Words b) {
+  return by_lane<Words>([&](auto i) { return a.raw[i] ^ b.raw[i]; });
+}
+inline Words operator*(Words a, Words b) {
+  return by_lane<Words>([&](auto i) { return a.raw[i] * b.raw[i]; });
+}
+inline Words operator<<(Words a, unsigned bits) {
+  return by_lane<Words>([&](auto i) { return a.raw[i] << bits; });
+}
+inline Words operator>>(Words a, unsigned bits) {
+  return by_lane<Words>([&](auto i) { return a.raw[i] >> bits; });
+}
+
+/// One bit for each of 32 bytes.
+inline std::uint32_t nonzero_bytes(const void* bytes) {
+  std::uint32_t bits = 0;
+  for (unsigned i = 0; i < 32; ++i)
+    bits |= (static_cast<const std::uint8_t*>(bytes)[i] != 0 ? 1U : 0U) << i;
+  return bits;
+}
+
+template <class T>
+struct Vec {
+  static constexpr Index kLanes = 4;
+  using Mask = Words;  // 1 or 0.
+  std::array<T, kLanes> raw;
+
+  Vec() = default;
+  explicit Vec(T value) : raw{value, value, value, value} {}
+
+  template <class Stored>
+  static Vec load(const Stored* from) {
+    return by_lane<Vec>([&](auto i) { return convert<T>(from[i]); });
+  }
+  static Words load_words(const std::uint32_t* from) {
+    return by_lane<Words>([&](auto i) { return from[i]; });
+  }
+  static Mask greater(Words a, Words b) {
+    return by_lane<Mask>([&](auto i) {
+      return std::bit_cast<std::int32_t>(a.raw[i]) > std::bit_cast<std::int32_t>(b.raw[i]);
+    });
+  }
+
+  template <class Stored>
+  void store(Stored* to) const {
+    for (Index i = 0; i < kLanes; ++i) to[i] = convert<Stored>(raw[i]);
+  }
+};
+
+template <class T>
+Vec<T> operator+(Vec<T> a, Vec<T> b) {
+  return by_lane<Vec<T>>([&](auto i) { return a.raw[i] + b.raw[i]; });
+}
+template <class T>
+Vec<T> operator-(Vec<T> a, Vec<T> b) {
+  return by_lane<Vec<T>>([&](auto i) { return a.raw[i] - b.raw[i]; });
+}
+template <class T>
+Vec<T> operator*(Vec<T> a, Vec<T> b) {
+  return by_lane<Vec<T>>([&](auto i) { return a.raw[i] * b.raw[i]; });
+}
+template <class T>
+Vec<T> operator/(Vec<T> a, Vec<T> b) {
+  return by_lane<Vec<T>>([&](auto i) { return a.raw[i] / b.raw[i]; });
+}
+template <class T>
+Vec<T> fma(Vec<T> a, Vec<T> b, Vec<T> c) {
+  return (a * b) + c;
+}
+template <class T>
+Vec<T> max(Vec<T> a, Vec<T> b) {
+  return by_lane<Vec<T>>([&](auto i) { return a.raw[i] > b.raw[i] ? a.raw[i] : b.raw[i]; });
+}
+template <class T>
+Vec<T> min(Vec<T> a, Vec<T> b) {
+  return by_lane<Vec<T>>([&](auto i) { return a.raw[i] < b.raw[i] ? a.raw[i] : b.raw[i]; });
+}
+template <class T>
+Words at_least(Vec<T> a, Vec<T> b) {
+  return by_lane<Words>([&](auto i) { return a.raw[i] >= b.raw[i]; });
+}
+template <class T>
+Words differs(Vec<T> a, Vec<T> b) {
+  return by_lane<Words>([&](auto i) { return a.raw[i] != b.raw[i]; });
+}
+template <class T>
+Vec<T> select(Words mask, Vec<T> a, Vec<T> b) {
+  return by_lane<Vec<T>>([&](auto i) { return mask.raw[i] != 0 ? a.raw[i] : b.raw[i]; });
+}
+
+inline std::uint32_t bits_of(Words mask) {
+  return mask.raw[0] | (mask.raw[1] << 1U) | (mask.raw[2] << 2U) | (mask.raw[3] << 3U);
+}
+
+template <class T>
+Vec<T> exponent_from_low_bits(Vec<T> a) {
+  using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+  return by_lane<Vec<T>>([&](auto i) {
+    return std::bit_cast<T>(std::bit_cast<Bits>(a.raw[i]) << (std::numeric_limits<T>::digits - 1));
+  });
+}
+
+template <class T, class Join>
+T reduce(Vec<T> a, Join join) {
+  a = join(a, by_lane<Vec<T>>([&](auto i) { return a.raw[i ^ 2U]; }));
+  return join(a, Vec<T>(a.raw[1])).raw[0];
+}
+
+/// Writes the sum of each vector's lanes.
+template <class T>
+void store_sums(Vec<T> a, Vec<T> b, Vec<T> c, Vec<T> d, T* to) {
+  for (const Vec<T>& each : {a, b, c, d})
+    *to++ = (each.raw[0] + each.raw[2]) + (each.raw[1] + each.raw[3]);
+}
+
+/// Transposes a square as wide as a vector.
+template <class T>
+void transpose(const T* from, Index from_stride, T* to, Index to_stride) {
+  for (Index column = 0; column < Vec<T>::kLanes; ++column) {
+    by_lane<Vec<T>>([&](Index row) {
+      return from[(row * from_stride) + column];
+    }).store(to + (column * to_stride));
+  }
+}
+
+}  // namespace maskwise::detail::cpu::scalar

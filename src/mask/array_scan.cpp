@@ -1,0 +1,84 @@
+// Scans an array's rows on several threads.
+#include "mask/array_scan.h"
+
+#include "base/parallel.h"
+#include "mask/span_algebra.h"
+
+namespace maskwise::detail {
+
+RowTable build_rows(const std::array<Index, 3>& shape, double row_nanoseconds,
+                    const Planning& planning,
+                    const std::function<void(Range, RowTable&, KeySets&)>& fill) {
+  RowTable table;
+  table.shape = shape;
+  const Index rows = table.rows();
+  table.starts.reserve(rows + 1);
+  table.spans.reserve(rows);
+  const Runtime runtime = sized_for(planning.runtime, row_nanoseconds * static_cast<double>(rows));
+  if (runtime.threads == 1) {
+    fill({0, rows}, table, planning.sets);
+    return table;
+  }
+
+  struct alignas(64) Part {
+    RowTable table;
+    KeySets sets;
+  };
+  const Index step = divide_up(rows, Index{runtime.threads} * 2);
+  std::vector<Part> parts(divide_up(rows, step));
+  parallel_for(runtime, std::ssize(parts), [&](Index index) {
+    const Range range{index * step, std::min(rows, (index + 1) * step)};
+    Part& part = parts[index];
+    part.table.starts.reserve(range.size() + 1);
+    part.table.spans.reserve(range.size());
+    fill(range, part.table, part.sets);
+  });
+  for (Part& part : parts) {
+    const SetId shift = planning.sets.append(part.sets);
+    const Index spans_before = std::ssize(table.spans);
+    for (Span span : part.table.spans) {
+      if (span.set != kSolid) span.set += shift;
+      table.spans.push_back(span);
+    }
+    for (const Index end : std::span(part.table.starts).subspan(1)) {
+      table.starts.push_back(spans_before + end);
+    }
+    part = {};
+  }
+  return table;
+}
+
+ScannedArray scan_array(const Tensor& array, const Planning& planning) {
+  RowTable outline;
+  outline.shape = {array.shape[0], array.shape[1], array.shape[2]};
+  if (array.elements() == 0) return {array, {}, {}};
+  const Index entries = array.shape[3];
+  std::vector<Levels> levels(is_float(array.dtype) ? outline.rows() : 0);
+
+  const auto fill = [&](Range rows, RowTable& table, KeySets& sets) {
+    std::vector<Word> bits(divide_up(entries, kWordBits));
+    RowId id = outline.id(rows.begin);
+    for (Index index = rows.begin; index < rows.end; ++index, ++id.query) {
+      if (id.query == outline.shape[2]) id = outline.id(index);
+      const Row row = array.row(id.batch, id.head, id.query);
+      if (is_float(array.dtype)) {
+        levels[index] = planning.scanner.mark_near_top(row, kHidingDepth, bits.data());
+      } else {
+        planning.scanner.mark_nonzero(row, bits.data());
+      }
+      if (entries > 1) {
+        append_bits(bits, 0, sets, table.spans);
+      } else if (bits[0] != 0) {  // One entry stands for all keys.
+        table.spans.push_back(make_span({0, planning.shape.keys}));
+      }
+      table.end_row();
+    }
+  };
+  constexpr double kBytesPerNanosecond = 16;
+  const double row_nanoseconds =
+      20 + (static_cast<double>(entries * size_of(array.dtype)) / kBytesPerNanosecond);
+  RowTable table = build_rows(outline.shape, row_nanoseconds, planning, fill);
+  return {array, std::move(table), std::move(levels)};
+}
+
+}  // namespace maskwise::detail

@@ -1,0 +1,40 @@
+// Reads an array once, and finds the spans that each of its rows shows.
+#pragma once
+
+#include <maskwise/runtime.h>
+
+#include <functional>
+#include <vector>
+
+#include "plan/plan_data.h"
+#include "plan/scanner.h"
+
+namespace maskwise::detail {
+
+/// A float entry this far below its row's largest is hidden. exp(-8192) is 0 in every float type,
+/// by a margin that no sane score makes up, and -1e4 is still past it.
+inline constexpr double kHidingDepth = 8192;
+
+/// What the parts of the planner share.
+struct Planning {
+  Shape shape;
+  const Runtime& runtime;
+  const Scanner& scanner;
+  KeySets& sets;
+};
+
+struct ScannedArray {
+  Tensor array;
+  RowTable rows;               // A float row is judged alone, as if no other mask hid a key.
+  std::vector<Levels> levels;  // For each row of a float array.
+};
+
+ScannedArray scan_array(const Tensor& array, const Planning& planning);
+
+/// Fills a table on several threads. `fill(rows, part, sets)` adds those rows to a table and sets
+/// of its own, and takes about `row_nanoseconds` for each.
+RowTable build_rows(const std::array<Index, 3>& shape, double row_nanoseconds,
+                    const Planning& planning,
+                    const std::function<void(Range, RowTable&, KeySets&)>& fill);
+
+}  // namespace maskwise::detail

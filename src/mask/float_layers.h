@@ -1,0 +1,53 @@
+// Which entries of float masks and biases hide their pair, and which are added to it.
+#pragma once
+
+#include <vector>
+
+#include "mask/array_scan.h"
+#include "mask/span_algebra.h"
+#include "mask/terms.h"
+
+namespace maskwise::detail {
+
+/// The float arrays that & joins to a mask. A pair is hidden when their sum is -inf, or lies
+/// kHidingDepth or more below the largest sum among the keys that the rest of the mask shows.
+///
+/// Each array is scanned once, at its own shape. That settles every row in which the arrays leave a
+/// wide gap between what they show and what they hide; only other rows are read again.
+class FloatLayers {
+ public:
+  FloatLayers(const std::vector<Tensor>& arrays, const Planning& planning, SpanAlgebra& algebra);
+
+  Axes axes() const;
+
+  /// Takes the hidden keys out of `spans`, and returns whether any array has to be added to the
+  /// scores of the rest.
+  bool apply(RowId row, std::vector<Span>& spans);
+
+  /// Whether `apply` has found a row to which this array adds something.
+  bool is_added(std::size_t array) const { return layers_[array].is_added; }
+
+ private:
+  struct Layer {
+    ScannedArray scanned;
+    bool is_added = false;
+  };
+
+  bool is_settled(RowId row, bool any_key_left) const;
+  void read_again(RowId row, std::vector<Span>& spans);
+
+  const Planning& planning_;
+  SpanAlgebra& algebra_;
+  std::vector<Layer> layers_;
+  bool hides_nothing_ = true;
+  std::vector<Span> narrowed_;
+  std::vector<Word> bits_;
+  std::vector<double> sums_;
+};
+
+Bias copy_entries(const Tensor& array);
+
+/// A copy in which the entries that the array hides are 0.
+Bias copy_shown_entries(const ScannedArray& scanned, const KeySets& sets);
+
+}  // namespace maskwise::detail

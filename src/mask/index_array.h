@@ -1,0 +1,63 @@
+// Reads a mask's lengths, ids or offsets, whatever their width and strides.
+#pragma once
+
+#include <maskwise/mask.h>
+
+#include <limits>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "base/tensor.h"
+
+namespace maskwise::detail {
+
+/// One integer of a row. Unsigned values past the largest Index saturate.
+inline Index integer_at(const Row& row, Index index) {
+  return with_integer_type(row.dtype, [&]<class Stored>(Stored) {
+    const Stored value = row.at<Stored>(index);
+    constexpr Index kLargest = std::numeric_limits<Index>::max();
+    return std::cmp_greater(value, kLargest) ? kLargest : static_cast<Index>(value);
+  });
+}
+
+/// An index argument as one list for each batch row, or one list for all.
+class IndexArray {
+ public:
+  enum class Holds : std::uint8_t {
+    kNumbers,  // [] or [B]: each list is one number.
+    kLists,    // [N] or [B, N].
+  };
+
+  IndexArray(const Indices& indices, Holds holds, Index batch, std::string_view mask,
+             std::string_view argument);
+
+  bool varies_by_batch() const { return tensor_.shape[0] > 1; }
+  Index size() const { return tensor_.shape[3]; }
+  Index at(Index batch, Index index = 0) const {
+    return integer_at(tensor_.row(batch, 0, 0), index);
+  }
+
+  /// Throws "mask: argument[entry] is value" and then `complaint`.
+  template <class... Parts>
+  [[noreturn]] void reject_entry(Index batch, Index index, const Parts&... complaint) const {
+    fail(mask_, ": ", argument_, subscript(batch, index), " is ", at(batch, index), complaint...);
+  }
+
+  /// Throws "mask: argument has shape (...)" and then `complaint`.
+  template <class... Parts>
+  [[noreturn]] void reject_shape(const Parts&... complaint) const {
+    fail(mask_, ": ", argument_, " has shape ", shape_text(view_), complaint...);
+  }
+
+ private:
+  std::string subscript(Index batch, Index index) const;
+
+  ConstView view_;
+  Tensor tensor_;
+  Holds holds_;
+  std::string_view mask_;
+  std::string_view argument_;
+};
+
+}  // namespace maskwise::detail

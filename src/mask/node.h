@@ -1,0 +1,78 @@
+// The nodes of a mask expression.
+#pragma once
+
+#include <maskwise/mask.h>
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "base/range.h"
+
+namespace maskwise::detail {
+
+/// Further than any two positions are apart, and small enough to add to them.
+inline constexpr Index kUnbounded = Index{1} << 40;
+
+struct Band {
+  Index left;
+  Index right;
+  Align align;
+};
+
+struct Prefix {
+  Indices lengths;
+};
+
+struct Padding {
+  Indices key_lengths;
+  std::optional<Indices> query_lengths;
+};
+
+struct Documents {
+  Indices ids;
+  std::optional<Indices> key_ids;
+};
+
+struct Ragged {
+  Indices offsets;
+  std::optional<Indices> key_offsets;
+  std::optional<Indices> lengths;
+  std::optional<Indices> key_lengths;
+};
+
+/// A mask that divides the tokens into sequences.
+using Division = std::variant<Padding, Documents, Ragged>;
+
+struct Dense {
+  ConstView array;
+};
+
+struct Not {
+  Mask operand;
+};
+
+// A chain of & or of | is one node, so no operand of an All is an All, and none of an Any an Any.
+struct All {
+  std::vector<Mask> operands;
+};
+
+struct Any {
+  std::vector<Mask> operands;
+};
+
+struct MaskNode {
+  std::variant<Band, Prefix, Division, Dense, Not, All, Any> value;
+  int depth = 1;
+};
+
+/// The node's content if it is a Kind, or else null.
+template <class Kind>
+const Kind* as(const Mask& mask) {
+  return mask.node() != nullptr ? std::get_if<Kind>(&mask.node()->value) : nullptr;
+}
+
+/// The masks that & joins to make this one.
+std::vector<Mask> conjuncts(const Mask& mask);
+
+}  // namespace maskwise::detail

@@ -1,0 +1,145 @@
+// Joins the labels of several masks, and maps between tokens and positions.
+#include "mask/sequences.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "mask/span_algebra.h"
+
+namespace maskwise::detail {
+namespace {
+
+/// Renames the labels 0, 1, 2 and so on, and returns how many there are.
+Index renumber(Labels& labels) {
+  std::vector<Index> names;
+  for (const auto* side : {&labels.queries, &labels.keys}) {
+    const Index before = std::ssize(names);
+    for (const Piece& piece : *side) names.push_back(piece.label);
+    const auto middle = names.begin() + before;
+    if (!std::is_sorted(middle, names.end())) std::sort(middle, names.end());
+    std::inplace_merge(names.begin(), middle, names.end());
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+  }
+  for (auto* side : {&labels.queries, &labels.keys}) {
+    Index next = 0;  // Labels usually rise one by one.
+    for (Piece& piece : *side) {
+      const bool guessed = next < std::ssize(names) && names[next] == piece.label;
+      piece.label = guessed ? next : std::ranges::lower_bound(names, piece.label) - names.begin();
+      next = piece.label + 1;
+    }
+  }
+  return std::ssize(names);
+}
+
+/// The tokens that both label, labelled by the pair.
+std::vector<Piece> pair_up(const std::vector<Piece>& a, const std::vector<Piece>& b,
+                           Index b_labels) {
+  std::vector<Piece> pieces;
+  for (std::size_t i = 0, j = 0; i < a.size() && j < b.size();) {
+    const Range tokens = overlap(a[i].tokens, b[j].tokens);
+    if (!tokens.empty()) pieces.push_back({tokens, (a[i].label * b_labels) + b[j].label});
+    ++(a[i].tokens.end < b[j].tokens.end ? i : j);
+  }
+  return pieces;
+}
+
+}  // namespace
+
+Sequences::Sequences(std::vector<Labeller> labellers, const Shape& shape, KeySets& sets)
+    : labellers_(std::move(labellers)),
+      shape_(shape),
+      sets_(sets),
+      varies_by_batch_(std::ranges::any_of(labellers_, &Labeller::varies_by_batch)) {}
+
+bool Sequences::varies_by_query() const {
+  return std::ranges::any_of(labellers_, &Labeller::varies_by_query);
+}
+
+void Sequences::load(Index batch) {
+  Labels labels = labellers_.front().label(batch);
+  Index count = renumber(labels);
+  for (const Labeller& labeller : std::span(labellers_).subspan(1)) {
+    Labels other = labeller.label(batch);
+    const Index other_count = renumber(other);
+    labels = {pair_up(labels.queries, other.queries, other_count),
+              pair_up(labels.keys, other.keys, other_count)};
+    count = renumber(labels);
+  }
+
+  sequences_.assign(count, {});
+  const auto place = [&](const std::vector<Piece>& pieces, Key Sequence::* length,
+                         std::vector<PlacedPiece>& placed) {
+    placed.clear();
+    placed.reserve(pieces.size());
+    for (const Piece& piece : pieces) {
+      Key& so_far = sequences_[piece.label].*length;
+      const Span tokens = make_span(piece.tokens);
+      placed.push_back({tokens.begin, tokens.end, static_cast<Key>(piece.label), so_far});
+      so_far += tokens.end - tokens.begin;
+    }
+  };
+  place(labels.queries, &Sequence::queries, query_pieces_);
+  place(labels.keys, &Sequence::keys, key_pieces_);
+  if (!std::ranges::is_sorted(key_pieces_, {}, &PlacedPiece::sequence)) {
+    std::ranges::sort(key_pieces_, {}, [](const PlacedPiece& piece) {
+      return std::pair(piece.sequence, piece.begin);
+    });
+  }
+  for (Key piece = 0; piece < std::ssize(key_pieces_); ++piece) {
+    Sequence& sequence = sequences_[key_pieces_[piece].sequence];
+    if (sequence.pieces++ == 0) sequence.first_piece = piece;
+  }
+  loaded_batch_ = batch;
+  cursor_ = 0;
+}
+
+std::span<const Sequences::PlacedPiece> Sequences::key_pieces(Index sequence) const {
+  return std::span(key_pieces_)
+      .subspan(sequences_[sequence].first_piece, sequences_[sequence].pieces);
+}
+
+std::optional<Place> Sequences::locate(RowId row) {
+  if (labellers_.empty()) return Place{0, row.query, shape_.queries, shape_.keys};
+  const Index batch = varies_by_batch_ ? row.batch : 0;
+  if (batch != loaded_batch_) load(batch);
+
+  if (cursor_ > 0 && query_pieces_[cursor_ - 1].end > row.query) cursor_ = 0;
+  while (cursor_ < query_pieces_.size() && query_pieces_[cursor_].end <= row.query) ++cursor_;
+  if (cursor_ == query_pieces_.size() || query_pieces_[cursor_].begin > row.query) return {};
+  const PlacedPiece& piece = query_pieces_[cursor_];
+  const Sequence& sequence = sequences_[piece.sequence];
+  return Place{piece.sequence, piece.position + row.query - piece.begin, sequence.queries,
+               sequence.keys};
+}
+
+Range Sequences::keys_at(const Place& place, Range positions) const {
+  positions = overlap(positions, {0, place.keys});
+  if (positions.empty() || labellers_.empty()) return positions;
+  const std::span<const PlacedPiece> pieces = key_pieces(place.sequence);
+  const auto key_at = [&](Index position) {
+    const auto after =
+        std::ranges::upper_bound(pieces.subspan(1), position, {}, &PlacedPiece::position);
+    const PlacedPiece& piece = *(std::to_address(after) - 1);
+    return piece.begin + position - piece.position;
+  };
+  return {key_at(positions.begin), key_at(positions.end - 1) + 1};
+}
+
+void Sequences::append_keys(const Place& place, std::vector<Span>& spans) {
+  const std::span<const PlacedPiece> pieces = key_pieces(place.sequence);
+  if (std::ssize(pieces) <= kMaxSolidSpans) {
+    for (const PlacedPiece& piece : pieces) spans.push_back({piece.begin, piece.end, kSolid});
+    return;
+  }
+  SetId& set = sequences_[place.sequence].set;
+  if (set == kSolid) {
+    std::vector<Key> keys;
+    for (const PlacedPiece& piece : pieces) {
+      for (Key key = piece.begin; key < piece.end; ++key) keys.push_back(key);
+    }
+    set = sets_.add_list(keys);
+  }
+  spans.push_back({pieces.front().begin, pieces.back().end, set});
+}
+
+}  // namespace maskwise::detail

@@ -1,0 +1,223 @@
+// What each kind of mask node means for one row.
+#include "mask/terms.h"
+
+#include "mask/float_layers.h"
+#include "mask/index_array.h"
+#include "mask/sequences.h"
+
+namespace maskwise::detail {
+namespace {
+
+using TermPointer = std::unique_ptr<Term>;
+using SharedSequences = std::shared_ptr<Sequences>;
+
+/// A mask that depends only on where a query stands in its sequence. `append(row, place, spans)`
+/// states it.
+template <class Append>
+class PlaceTerm final : public Term {
+ public:
+  PlaceTerm(SharedSequences sequences, Axes axes, Append append)
+      : sequences_(std::move(sequences)), axes_(axes), append_(std::move(append)) {}
+
+  Axes axes() const override {
+    return axes_ | Axes{sequences_->varies_by_batch(), false, sequences_->varies_by_query()};
+  }
+
+  void evaluate(RowId row, std::vector<Span>& spans) override {
+    spans.clear();
+    if (const auto place = sequences_->locate(row)) append_(row, *place, spans);
+  }
+
+ private:
+  SharedSequences sequences_;
+  Axes axes_;
+  Append append_;
+};
+
+template <class Append>
+TermPointer place_term(const SharedSequences& sequences, Axes axes, Append append) {
+  return std::make_unique<PlaceTerm<Append>>(sequences, axes, std::move(append));
+}
+
+/// Shows the keys at `positions(row, place)` in the query's sequence. Keys of other sequences in
+/// between are left for the & that made the sequences to hide.
+template <class Positions>
+TermPointer positions_term(const SharedSequences& sequences, Axes axes, Positions positions) {
+  return place_term(
+      sequences, axes,
+      [positions, &all = *sequences](RowId row, const Place& place, std::vector<Span>& spans) {
+        const Range keys = all.keys_at(place, positions(row, place));
+        if (!keys.empty()) spans.push_back(make_span(keys));
+      });
+}
+
+class TableTerm final : public Term {
+ public:
+  explicit TableTerm(RowTable table) : table_(std::move(table)) {}
+
+  Axes axes() const override { return axes_of(table_); }
+
+  void evaluate(RowId row, std::vector<Span>& spans) override {
+    const Spans stored = table_[table_.index(row)];
+    spans.assign(stored.begin(), stored.end());
+  }
+
+ private:
+  RowTable table_;
+};
+
+class NotTerm final : public Term {
+ public:
+  NotTerm(TermPointer operand, SpanAlgebra& algebra)
+      : operand_(std::move(operand)), algebra_(algebra) {}
+
+  Axes axes() const override { return operand_->axes(); }
+
+  void evaluate(RowId row, std::vector<Span>& spans) override {
+    operand_->evaluate(row, spans);
+    algebra_.complement(spans);
+  }
+
+ private:
+  TermPointer operand_;
+  SpanAlgebra& algebra_;
+};
+
+template <class Chain>
+class ChainTerm final : public Term {
+ public:
+  ChainTerm(std::vector<TermPointer> operands, SpanAlgebra& algebra)
+      : operands_(std::move(operands)), algebra_(algebra) {}
+
+  Axes axes() const override {
+    Axes axes;
+    for (const TermPointer& operand : operands_) axes = axes | operand->axes();
+    return axes;
+  }
+
+  void evaluate(RowId row, std::vector<Span>& spans) override {
+    operands_.front()->evaluate(row, spans);
+    for (const TermPointer& operand : std::span(operands_).subspan(1)) {
+      operand->evaluate(row, other_);
+      if constexpr (std::is_same_v<Chain, All>) {
+        algebra_.intersect(spans, other_);
+      } else {
+        algebra_.unite(spans, other_);
+      }
+    }
+  }
+
+ private:
+  std::vector<TermPointer> operands_;
+  SpanAlgebra& algebra_;
+  std::vector<Span> other_;
+};
+
+/// What a node inherits from the nodes around it.
+struct Scope {
+  SharedSequences sequences;
+  bool negated = false;
+};
+
+class Binder {
+ public:
+  Binder(const Planning& planning, SpanAlgebra& algebra, std::vector<Bias>& biases)
+      : planning_(planning), algebra_(algebra), biases_(biases) {}
+
+  TermPointer bind_all(std::span<const Mask> masks, Scope scope) {
+    std::vector<TermPointer> operands;
+    std::vector<Labeller> labellers = scope.sequences->labellers();
+    for (const Mask& mask : masks) {
+      if (const auto* division = as<Division>(mask)) {
+        labellers.push_back(make_labeller(*division, planning_.shape));
+      }
+    }
+    if (labellers.size() > scope.sequences->labellers().size()) {
+      scope.sequences =
+          std::make_shared<Sequences>(std::move(labellers), planning_.shape, planning_.sets);
+      operands.push_back(place_term(
+          scope.sequences, {},
+          [&all = *scope.sequences](RowId, const Place& place, std::vector<Span>& spans) {
+            all.append_keys(place, spans);
+          }));
+    }
+    for (const Mask& mask : masks) {
+      if (mask.node() == nullptr || as<Division>(mask) != nullptr) continue;
+      std::visit([&](const auto& node) { operands.push_back(bind(node, scope)); },
+                 mask.node()->value);
+    }
+    if (operands.empty()) {
+      return positions_term(scope.sequences, {},
+                            [](RowId, const Place&) { return Range{0, kUnbounded}; });
+    }
+    if (operands.size() == 1) return std::move(operands.front());
+    return std::make_unique<ChainTerm<All>>(std::move(operands), algebra_);
+  }
+
+ private:
+  static TermPointer bind(const Band& band, const Scope& scope) {
+    return positions_term(scope.sequences, {false, false, true}, [band](RowId, const Place& place) {
+      const Index shift = band.align == Align::kBottomRight ? place.keys - place.queries : 0;
+      return Range{place.position + shift - band.left, place.position + shift + band.right + 1};
+    });
+  }
+
+  TermPointer bind(const Prefix& prefix, const Scope& scope) const {
+    const IndexArray lengths(prefix.lengths, IndexArray::Holds::kNumbers, planning_.shape.batch,
+                             "prefix", "lengths");
+    for (Index batch = 0; batch < (lengths.varies_by_batch() ? planning_.shape.batch : 1);
+         ++batch) {
+      if (lengths.at(batch) < 0) lengths.reject_entry(batch, 0, "; expected 0 or more.");
+    }
+    return positions_term(
+        scope.sequences, {lengths.varies_by_batch(), false, false},
+        [lengths](RowId row, const Place&) { return Range{0, lengths.at(row.batch)}; });
+  }
+
+  TermPointer bind(const Dense& dense, const Scope& scope) {
+    ScannedArray scanned = scan_array(over_scores(dense.array, planning_.shape, "mask"), planning_);
+    // Another branch may show a pair that this array hides, and there it must add nothing.
+    if (!scope.negated && std::ranges::any_of(scanned.levels, &Levels::nonzero_above)) {
+      biases_.push_back(copy_shown_entries(scanned, planning_.sets));
+    }
+    return table_term(std::move(scanned.rows));
+  }
+
+  TermPointer bind(const Not& negation, const Scope& scope) {
+    return std::make_unique<NotTerm>(
+        bind_all(conjuncts(negation.operand), {scope.sequences, !scope.negated}), algebra_);
+  }
+
+  TermPointer bind(const Any& any, const Scope& scope) {
+    std::vector<TermPointer> operands;
+    operands.reserve(any.operands.size());
+    for (const Mask& mask : any.operands) operands.push_back(bind_all(conjuncts(mask), scope));
+    return std::make_unique<ChainTerm<Any>>(std::move(operands), algebra_);
+  }
+
+  /// bind_all takes these apart itself.
+  template <class Kind>
+    requires std::is_same_v<Kind, All> || std::is_same_v<Kind, Division>
+  static TermPointer bind(const Kind& /*node*/, const Scope& /*scope*/) {
+    throw std::logic_error("mask: a chain of & was not flattened.");
+  }
+
+  const Planning& planning_;
+  SpanAlgebra& algebra_;
+  std::vector<Bias>& biases_;
+};
+
+}  // namespace
+
+std::unique_ptr<Term> bind_terms(std::span<const Mask> masks, const Planning& planning,
+                                 SpanAlgebra& algebra, std::vector<Bias>& biases) {
+  auto whole_rows =
+      std::make_shared<Sequences>(std::vector<Labeller>{}, planning.shape, planning.sets);
+  return Binder(planning, algebra, biases).bind_all(masks, {std::move(whole_rows)});
+}
+
+std::unique_ptr<Term> table_term(RowTable table) {
+  return std::make_unique<TableTerm>(std::move(table));
+}
+
+}  // namespace maskwise::detail

@@ -1,0 +1,43 @@
+// A mask expression bound to a shape, ready to be evaluated row by row.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "mask/array_scan.h"
+#include "mask/node.h"
+#include "mask/span_algebra.h"
+
+namespace maskwise::detail {
+
+/// Whether rows differ by batch, by head and by query.
+struct Axes {
+  std::array<bool, 3> varies{};
+
+  Axes operator|(const Axes& other) const {
+    return {varies[0] || other.varies[0], varies[1] || other.varies[1],
+            varies[2] || other.varies[2]};
+  }
+};
+
+inline Axes axes_of(const RowTable& table) {
+  return {table.shape[0] > 1, table.shape[1] > 1, table.shape[2] > 1};
+}
+
+class Term {
+ public:
+  virtual ~Term() = default;
+  virtual Axes axes() const = 0;
+  /// Replaces `spans` by the keys that the row sees.
+  virtual void evaluate(RowId row, std::vector<Span>& spans) = 0;
+};
+
+/// Binds the & of `masks`. The biases of the float arrays met on the way are added to `biases`.
+std::unique_ptr<Term> bind_terms(std::span<const Mask> masks, const Planning& planning,
+                                 SpanAlgebra& algebra, std::vector<Bias>& biases);
+
+std::unique_ptr<Term> table_term(RowTable table);
+
+}  // namespace maskwise::detail

@@ -1,0 +1,213 @@
+// Stores sets of keys, and reads spans out as bits or as lists.
+#include "plan/key_sets.h"
+
+#include <bit>
+#include <limits>
+#include <new>
+
+namespace maskwise::detail {
+
+SetId KeySets::add(const Entry& entry) {
+  if (std::ssize(entries_) == std::numeric_limits<SetId>::max()) throw std::bad_alloc();
+  entries_.push_back(entry);
+  return static_cast<SetId>(entries_.size());
+}
+
+SetId KeySets::add_bits(std::span<const Word> bits, Index first_key) {
+  for (; !bits.empty() && bits.front() == 0; first_key += kWordBits) bits = bits.subspan(1);
+  while (!bits.empty() && bits.back() == 0) bits = bits.first(bits.size() - 1);
+  const Index words = std::ssize(bits);
+  const Range bounds{first_key, first_key + (words * kWordBits)};
+
+  Index members = 0;
+  for (Index word = 0; word < words && members < words; ++word) {
+    members += std::popcount(bits[word]);
+  }
+  if (members >= words && words > 0) {
+    const Index start = std::ssize(bits_);
+    bits_.insert(bits_.end(), bits.begin(), bits.end());
+    return add({bounds, {start, start + words}, false});
+  }
+  const Index start = std::ssize(lists_);
+  for (Index word = 0; word < words; ++word) {
+    for (Word rest = bits[word]; rest != 0; rest &= rest - 1) {
+      lists_.push_back(static_cast<Key>(first_key + (word * kWordBits) + std::countr_zero(rest)));
+    }
+  }
+  return add({bounds, {start, start + members}, true});
+}
+
+SetId KeySets::add_list(std::span<const Key> keys) {
+  const Range bounds = keys.empty() ? Range{} : Range{keys.front(), keys.back() + 1};
+  const Index words = divide_up(bounds.size(), kWordBits);
+  if (std::ssize(keys) <= words) {
+    const Index start = std::ssize(lists_);
+    lists_.insert(lists_.end(), keys.begin(), keys.end());
+    return add({bounds, {start, std::ssize(lists_)}, true});
+  }
+  const Index start = std::ssize(bits_);
+  bits_.resize(start + words);
+  for (const Key key : keys) {
+    const Index bit = key - bounds.begin;
+    bits_[start + (bit / kWordBits)] |= Word{1} << (bit % kWordBits);
+  }
+  return add({bounds, {start, start + words}, false});
+}
+
+SetId KeySets::append(const KeySets& other) {
+  const auto shift = static_cast<SetId>(entries_.size());
+  for (Entry entry : other.entries_) {
+    const Index start = entry.is_list ? std::ssize(lists_) : std::ssize(bits_);
+    entry.stored = {entry.stored.begin + start, entry.stored.end + start};
+    add(entry);
+  }
+  bits_.insert(bits_.end(), other.bits_.begin(), other.bits_.end());
+  lists_.insert(lists_.end(), other.lists_.begin(), other.lists_.end());
+  return shift;
+}
+
+std::span<const Key> KeySets::members(SetId set) const {
+  const Range stored = entry(set).stored;
+  return std::span(lists_).subspan(stored.begin, stored.size());
+}
+
+std::span<const Key> KeySets::members_in(SetId set, Range keys) const {
+  std::span<const Key> all = members(set);
+  if (!all.empty() && all.front() < keys.begin) {
+    all = {std::ranges::lower_bound(all, keys.begin), all.end()};
+  }
+  if (!all.empty() && all.back() >= keys.end) {
+    all = {all.begin(), std::ranges::lower_bound(all, keys.end)};
+  }
+  return all;
+}
+
+template <class Use>
+void KeySets::for_each_word(Span span, Range keys, const Use& use) const {
+  const Range wanted = overlap(span.keys(), keys);
+  if (wanted.empty()) return;
+  const Index start = wanted.begin - ((wanted.begin - keys.begin) % kWordBits);
+  const Word flip = span.set > 0 ? 0 : ~Word{0};
+  const auto visit = [&](auto next_word) {
+    Word inside = ~Word{0} << (wanted.begin - start);
+    for (Index first = start; first < wanted.end; first += kWordBits, inside = ~Word{0}) {
+      if (wanted.end - first < kWordBits) inside &= (Word{1} << (wanted.end - first)) - 1;
+      if (!use(first, (next_word(first) ^ flip) & inside)) return;
+    }
+  };
+
+  if (span.set == kSolid) {
+    visit([](Index) { return Word{0}; });
+  } else if (is_list(span.set)) {
+    const std::span<const Key> listed = members_in(span.set, wanted);
+    visit([next = listed.begin(), end = listed.end()](Index first) mutable {
+      Word word = 0;
+      for (; next != end && *next < first + kWordBits; ++next) word |= Word{1} << (*next - first);
+      return word;
+    });
+  } else {
+    const Entry& set = entry(span.set);
+    const std::span<const Word> bits =
+        std::span(bits_).subspan(set.stored.begin, set.stored.size());
+    const auto stored = [bits](Index word) -> std::uint64_t {
+      return static_cast<std::size_t>(word) < bits.size() ? bits[word] : 0;
+    };
+    visit([&, origin = set.bounds.begin](Index first) {
+      const Index bit = first - origin;  // May be negative: >> and & round it down.
+      return static_cast<Word>((stored(bit >> 5) | (stored((bit >> 5) + 1) << 32U)) >> (bit & 31));
+    });
+  }
+}
+
+void KeySets::mark(Span span, Range keys, Word* bits, Index stride) const {
+  for_each_word(span, keys, [=](Index first, Word word) {
+    bits[((first - keys.begin) >> 5) * stride] |= word;
+    return true;
+  });
+}
+
+Index KeySets::list(Spans row, Range& keys, Key* out, Index capacity) const {
+  Index count = 0;
+  for (const Span& span : row) {
+    const Range wanted = overlap(span.keys(), keys);
+    if (wanted.empty()) continue;
+    Index resume = wanted.end;
+    if (span.set == kSolid) {
+      resume = std::min(wanted.end, wanted.begin + capacity - count);
+      for (Index key = wanted.begin; key < resume; ++key) out[count++] = static_cast<Key>(key);
+    } else if (span.set > 0 && is_list(span.set)) {
+      const std::span<const Key> listed = members_in(span.set, wanted);
+      const Index taken = std::min(std::ssize(listed), capacity - count);
+      std::copy_n(listed.begin(), taken, out + count);
+      count += taken;
+      if (taken < std::ssize(listed)) resume = listed[taken];
+    } else {
+      for_each_word(span, wanted, [&](Index first, Word word) {
+        for (; word != 0 && count < capacity; word &= word - 1) {
+          out[count++] = static_cast<Key>(first + std::countr_zero(word));
+        }
+        if (word != 0) resume = first + std::countr_zero(word);
+        return word == 0;
+      });
+    }
+    if (resume < wanted.end) {
+      keys.begin = resume;
+      return count;
+    }
+  }
+  keys.begin = keys.end;
+  return count;
+}
+
+Index KeySets::count(Span span) const {
+  if (span.set == kSolid) return span.keys().size();
+  if (is_list(span.set)) {
+    const Index listed = std::ssize(members_in(span.set, span.keys()));
+    return span.set > 0 ? listed : span.keys().size() - listed;
+  }
+  Index count = 0;
+  for_each_word(span, span.keys(), [&](Index, Word word) {
+    count += std::popcount(word);
+    return true;
+  });
+  return count;
+}
+
+void KeySets::tally(Span span, std::span<Tally> tallies, std::vector<Key>& new_columns) const {
+  const auto add_word = [&](Index key, Word word, int pairs) {
+    Tally& tally = tallies[key >> 5];
+    if (tally.pairs == 0 && word != 0) new_columns.push_back(static_cast<Key>(key >> 5));
+    tally.seen |= word;
+    tally.pairs += pairs;
+    return true;
+  };
+  if (span.set > 0 && is_list(span.set)) {
+    for (const Key key : members_in(span.set, span.keys())) add_word(key, Word{1} << (key & 31), 1);
+  } else {
+    for_each_word(span, {0, span.end}, [&](Index first, Word word) {
+      return add_word(first, word, std::popcount(word));
+    });
+  }
+}
+
+Span KeySets::tighten(Span span) const {
+  if (span.set == kSolid) return span;
+  Range found;
+  Index count = 0;
+  if (span.set > 0 && is_list(span.set)) {
+    const std::span<const Key> listed = members_in(span.set, span.keys());
+    if (!listed.empty()) found = {listed.front(), listed.back() + 1};
+    count = std::ssize(listed);
+  } else {
+    for_each_word(span, span.keys(), [&](Index first, Word word) {
+      if (word == 0) return true;
+      if (count == 0) found.begin = first + std::countr_zero(word);
+      found.end = first + kWordBits - std::countl_zero(word);
+      count += std::popcount(word);
+      return true;
+    });
+  }
+  return make_span(found, count == found.size() ? kSolid : span.set);
+}
+
+}  // namespace maskwise::detail
