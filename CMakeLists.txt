@@ -4,7 +4,6 @@ project(maskwise VERSION 0.1.0 LANGUAGES CXX)
 option(MASKWISE_PYTHON "Build the Python extension" OFF)
 option(MASKWISE_TESTS "Build the C++ tests" OFF)
 option(MASKWISE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(MASKWISE_MODEL_AVX512 "For tests: run the AVX-512 kernels on a software model" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)

@@ -24,9 +24,7 @@ const Kernels* find_kernels(InstructionSet set) {
   if (set == InstructionSet::kScalar) return &scalar::kKernels;
 #ifdef MASKWISE_X86_KERNELS
   if (set == InstructionSet::kAvx2 && cpu_supports(set)) return &avx2::kKernels;
-  // A test build may run the AVX-512 kernels on a software model, which needs only AVX2.
-  if (set == InstructionSet::kAvx512 && cpu_supports(InstructionSet::MASKWISE_AVX512_NEEDS))
-    return &avx512::kKernels;
+  if (set == InstructionSet::kAvx512 && cpu_supports(set)) return &avx512::kKernels;
 #endif
   return nullptr;
 }
