@@ -1,0 +1,8 @@
+"""Runs ``python -m maskwise``."""
+
+import sys
+
+from ._cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

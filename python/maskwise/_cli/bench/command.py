@@ -1,0 +1,95 @@
+"""The arguments of ``bench``."""
+
+import argparse
+import math
+import os
+from pathlib import Path
+
+from ..errors import CommandError, require
+from .cases import CASES
+from .goals import Case, PlanCase
+from .settings import Settings
+
+# PyTorch and the libraries under it read these once, as they load.
+AVX2_ENVIRONMENT = {
+    "MASKWISE_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="case", help="the cases to run (default: all)")
+    add("--list", action="store_true", help="show the cases, and run none")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
+    add("--threads", type=int, help="for both libraries (default: PyTorch's count)")
+    add("--seconds", type=float, default=2.0, help="for each pass of a case (default: 2)")
+    add("--flex", action="store_true", help="add FlexAttention, which needs a C++ compiler")
+    add("--avx2", action="store_true", help="hold both libraries to AVX2")
+    add(
+        "--density-plot",
+        type=Path,
+        metavar="FILE",
+        help="plot time against a random mask's density; cases then run only if named",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    cases = _select(arguments.cases)
+    if arguments.list:
+        for case in cases:
+            size = f"{case.tokens:,} tokens" if isinstance(case, PlanCase) else str(case.shape)
+            print(f"{case.name:<16}{size:<21}{case.summary}")
+        return
+    _check_numbers(arguments.threads, arguments.seconds)
+    require("torch", "torch", "bench")
+    if arguments.density_plot:
+        _check_plot(arguments.density_plot)
+    if arguments.avx2:
+        os.environ.update(AVX2_ENVIRONMENT)
+
+    import torch
+
+    from .session import describe_machine, run_cases
+
+    threads = arguments.threads or torch.get_num_threads()
+    torch.set_num_threads(threads)
+    settings = Settings(arguments.dtype, threads, arguments.seconds, arguments.flex, arguments.avx2)
+    machine = describe_machine(settings)
+    print(machine, flush=True)
+    if arguments.cases or not arguments.density_plot:
+        run_cases(cases, settings)
+    if arguments.density_plot:
+        from .density import plot_density
+
+        plot_density(arguments.density_plot, settings, machine)
+
+
+def _select(names: list[str]) -> list[Case]:
+    by_name = {case.name: case for case in CASES}
+    for name in names:
+        if name not in by_name:
+            raise CommandError(f"there is no case {name!r}; expected one of {', '.join(by_name)}.")
+    return [by_name[name] for name in names or by_name]
+
+
+def _check_numbers(threads: int | None, seconds: float) -> None:
+    if threads is not None and threads < 1:
+        raise CommandError(f"--threads is {threads}; expected 1 or more.")
+    if not 0 <= seconds < math.inf:
+        raise CommandError(f"--seconds is {seconds}; expected a finite number, 0 or more.")
+
+
+def _check_plot(path: Path) -> None:
+    """Fails now, and not after minutes of timing."""
+    require("matplotlib", "plot", "--density-plot")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise CommandError(
+            f"--density-plot is {path}; expected a name such as density.png or .svg."
+        )
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise CommandError(f"--density-plot is {path}; expected a file in a writable folder.")

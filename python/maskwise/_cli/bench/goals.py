@@ -1,0 +1,109 @@
+"""What a benchmark case is made of: its inputs, and the goals that it is held to."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal, TypeAlias
+
+from .patterns import UNMASKED, Pattern
+
+MIB = 2**20
+
+
+class Pass(Enum):
+    FORWARD = "forward"
+    BOTH = "both"
+
+
+class Contender(Enum):
+    OURS = "maskwise"
+    STRUCTURED = "ours, structured"
+    UNMASKED = "ours, unmasked"
+    NO_DROPOUT = "ours, no dropout"
+    SDPA = "SDPA"
+    SDPA_4D = "SDPA, 4-D view"
+    SDPA_LOOP = "SDPA per document"
+    FLEX = "FlexAttention"
+
+
+@dataclass(frozen=True)
+class Faster:
+    """The peer's time over ours is at least this. None shows the ratio, with no target."""
+
+    peer: Contender
+    forward: float | None = None
+    both: float | None = None
+
+
+@dataclass(frozen=True)
+class Within:
+    """Our time over that of another of our spellings is at most this."""
+
+    peer: Contender
+    forward: float | None = None
+    both: float | None = None
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """Forward takes at most this many seconds more than the peer's."""
+
+    peer: Contender
+    seconds: float
+
+
+@dataclass(frozen=True)
+class PeakShare:
+    """Forward's useful FLOP/s are at least this share of the FMA peak."""
+
+    share: float
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The speed-up over one thread is at least this share of the FMA probe's."""
+
+    share: float
+
+
+@dataclass(frozen=True)
+class ExtraMemory:
+    """Forward needs at most this many bytes beyond its inputs, mask and output."""
+
+    size: int
+
+
+Goal: TypeAlias = Faster | Within | Overhead | PeakShare | Scaling | ExtraMemory
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    name: str
+    shape: tuple[int, int, int, int]
+    """Batch, heads, keys and head size."""
+    goals: tuple[Goal, ...]
+    pattern: Pattern = UNMASKED
+    spelling: Literal["structure", "bool", "float"] = "structure"
+    """How the mask is given to maskwise."""
+    passes: tuple[Pass, ...] = (Pass.FORWARD, Pass.BOTH)
+    dropout: float = 0.0
+    queries: int | None = None
+    key_heads: int | None = None
+    one_3d_input: bool = False
+    """Whether ``q``, ``k`` and ``v`` are one tensor, with no axis for heads."""
+    summary: str = ""
+
+
+@dataclass(frozen=True)
+class PlanCase:
+    """Planning alone, for windowed documents."""
+
+    name: str
+    tokens: int
+    seconds: float
+    size: int
+    growth: float
+    """The most that time and memory may grow from a tenth of the tokens."""
+    summary: str = ""
+
+
+Case: TypeAlias = AttentionCase | PlanCase

@@ -1,0 +1,48 @@
+"""Runs the chosen cases, and prints their rows as they finish."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ... import __version__, _core
+from ..errors import CommandError
+from ..info import cpu_model
+from .attention_rows import attention_rows
+from .goals import Case, PlanCase
+from .plan_rows import plan_rows
+from .settings import Settings
+from .table import HEADER, LEGEND
+
+
+def describe_machine(settings: Settings) -> str:
+    return (
+        f"{cpu_model()}, {settings.threads} thread{'s' * (settings.threads > 1)}, "
+        f"{settings.dtype}; maskwise {__version__} ({_core.instruction_set()}), "
+        f"PyTorch {torch.__version__} ({torch.backends.cpu.get_cpu_capability().lower()})"
+    )
+
+
+def run_cases(cases: Sequence[Case], settings: Settings) -> None:
+    if settings.flex:
+        _require_compiler()
+    print(f"{LEGEND}\n\n{HEADER}", flush=True)
+    verdicts = []
+    for case in cases:
+        rows = (
+            plan_rows(case, settings)
+            if isinstance(case, PlanCase)
+            else attention_rows(case, settings)
+        )
+        for row in rows:
+            print(row, flush=True)
+            if row.figure is not None and row.figure.is_met is not None:
+                verdicts.append(row.figure.is_met)
+    print(f"\n{sum(verdicts)} of {len(verdicts)} targets met.")
+
+
+def _require_compiler() -> None:
+    try:
+        torch.compile(torch.neg)(torch.ones(1))
+    except RuntimeError as error:
+        reason = str(error).strip().splitlines()[0]
+        raise CommandError(f"--flex needs torch.compile, which failed: {reason}") from error

@@ -1,0 +1,56 @@
+"""Interleaved timing, so that a change in the machine's speed reaches every contender."""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeAlias, TypeVar
+
+import torch
+
+from ... import _core, _threads
+
+Timer: TypeAlias = Callable[[], float]
+Key = TypeVar("Key", bound=Hashable)
+
+FEWEST_ROUNDS = 3
+TURN_SECONDS = 0.03  # Short calls repeat for this long, so that most of them find warm caches.
+
+
+def fastest(timers: Mapping[Key, Timer], seconds: float) -> dict[Key, float]:
+    """The lowest reading of each timer, over rounds in which each has one turn."""
+    best = dict.fromkeys(timers, math.inf)
+    deadline = time.perf_counter() + seconds
+    rounds = 0
+    while rounds < FEWEST_ROUNDS or time.perf_counter() < deadline:
+        for key, timer in timers.items():
+            end_of_turn = time.perf_counter() + min(TURN_SECONDS, seconds)
+            best[key] = min(best[key], timer())
+            while time.perf_counter() < end_of_turn:
+                best[key] = min(best[key], timer())
+        rounds += 1
+    return best
+
+
+def timed(call: Callable[[], object]) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return timer
+
+
+def seconds_per_peak_flop() -> float:
+    return 1 / _core.measure_fma_peak(_threads.torch_threads())
+
+
+def on_one_thread(timer: Timer) -> Timer:
+    def serial_timer() -> float:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return timer()
+        finally:
+            torch.set_num_threads(threads)
+
+    return serial_timer

@@ -1,0 +1,122 @@
+"""Compares each instruction set, dtype and kernel with float64 math."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import Mask, _core, attention, causal, dense, documents, explain
+from .errors import CommandError, is_installed
+from .reference import Floats, attention_with_gradients
+
+SHAPE = (1, 2, 389, 40)  # A length and a head size that leave every tile a remainder.
+NUMPY_DTYPES: tuple[str, ...] = ("float64", "float32", "float16")
+
+# As shares of the largest expected value. A half type rounds its result once, and its gradients
+# start from a rounded output, so it gets two units in the last place. Wider types also show the
+# rounding of the sums, which grows as the root of the length: they get 64 units.
+TOLERANCES = {
+    "float64": 64 * 2.0**-52,
+    "float32": 64 * 2.0**-23,
+    "float16": 2 * 2.0**-10,
+    "bfloat16": 2 * 2.0**-7,
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str
+    """The kernel that this mask is meant to reach."""
+    mask: Mask
+    inputs: list[Floats]
+    """``q``, ``k``, ``v`` and the output's gradient."""
+    expected: list[Floats]
+
+
+def run() -> None:
+    runners = {"forward": (_run_numpy, NUMPY_DTYPES)}
+    if is_installed("torch"):
+        runners["backward"] = (_run_torch, tuple(TOLERANCES))
+    problems = _problems()
+    verdicts = []
+    print(f"{'kernel':<24}{'pass':<10}{'dtype':<10}{'error':>8}{'limit':>9}")
+    for instruction_set in _allowed_instruction_sets():
+        for problem in problems:
+            for name, (runner, dtypes) in runners.items():
+                for dtype in dtypes:
+                    with _capped_at(instruction_set):
+                        kernel, results = runner(problem, dtype)
+                    error, limit = _largest_error(results, problem.expected), TOLERANCES[dtype]
+                    verdict = "ok" if error <= limit else "FAILED"
+                    if instruction_set not in kernel or problem.path not in kernel:
+                        verdict = f"FAILED: expected the {instruction_set} {problem.path} kernel"
+                    print(f"{kernel:<24}{name:<10}{dtype:<10}{error:8.0e}{limit:9.0e}  {verdict}")
+                    verdicts.append(verdict)
+    if "backward" not in runners:
+        print("Backward and bfloat16 were not checked. For those: pip install 'maskwise[torch]'")
+    if failures := len(verdicts) - verdicts.count("ok"):
+        raise CommandError(f"{failures} of {len(verdicts)} checks failed.")
+    print(f"All {len(verdicts)} checks passed.")
+
+
+def _problems() -> list[Problem]:
+    generator = np.random.default_rng(0)
+    length = SHAPE[2]
+    # Every dtype holds these multiples of 1/64 exactly, so one answer serves them all.
+    inputs = [generator.integers(-128, 129, SHAPE) / 64 for _ in range(4)]
+    ids = np.repeat([0, 1, -1], [250, length - 260, 10])
+    packed = np.tril(ids[:, None] == ids) & (ids >= 0)
+    scattered = generator.random((length, length)) < 0.005
+
+    def problem(path: str, mask: Mask, visible: NDArray[np.bool_]) -> Problem:
+        q, k, v, upstream = inputs
+        return Problem(path, mask, inputs, attention_with_gradients(q, k, v, upstream, visible))
+
+    return [
+        problem("tiled", documents(ids) & causal(), packed),
+        problem("sparse", dense(scattered), scattered),
+    ]
+
+
+def _run_numpy(problem: Problem, dtype: str) -> tuple[str, list[Floats]]:
+    q, k, v, _ = (array.astype(dtype) for array in problem.inputs)
+    return explain(q, k, v, problem.mask).kernel, [attention(q, k, v, problem.mask)]
+
+
+def _run_torch(problem: Problem, dtype: str) -> tuple[str, list[Floats]]:
+    import torch
+
+    q, k, v, upstream = (
+        torch.tensor(array, dtype=getattr(torch, dtype), requires_grad=True)
+        for array in problem.inputs
+    )
+    out = attention(q, k, v, problem.mask)
+    results = (out, *torch.autograd.grad(out, (q, k, v), upstream))
+    return explain(q, k, v, problem.mask).kernel, [x.detach().double().numpy() for x in results]
+
+
+def _largest_error(results: list[Floats], expected: list[Floats]) -> float:
+    """NaN if any result holds one."""
+    pairs = zip(results, expected, strict=False)  # Forward alone has no gradients.
+    return float(np.max([abs(got - wanted).max() / abs(wanted).max() for got, wanted in pairs]))
+
+
+def _allowed_instruction_sets() -> list[str]:
+    available = _core.instruction_sets()
+    return available[: available.index(_core.instruction_set()) + 1]
+
+
+@contextlib.contextmanager
+def _capped_at(instruction_set: str) -> Iterator[None]:
+    previous = os.environ.get("MASKWISE_ISA")
+    os.environ["MASKWISE_ISA"] = instruction_set
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ["MASKWISE_ISA"]
+        else:
+            os.environ["MASKWISE_ISA"] = previous

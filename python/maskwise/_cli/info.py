@@ -1,0 +1,46 @@
+"""Describes this installation and its machine."""
+
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+from .. import __version__, _core
+
+FRAMEWORKS = ("numpy", "torch", "transformers")
+
+
+def run() -> None:
+    cap = os.environ.get("MASKWISE_ISA")
+    facts = {
+        "maskwise": __version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "cpu": cpu_model(),
+        "instruction sets": ", ".join(_core.instruction_sets()),
+        "chosen": _core.instruction_set() + (f" (MASKWISE_ISA={cap})" if cap else ""),
+        "threads": f"{_core.default_threads()} for NumPy arrays; tensors use PyTorch's count",
+        **{name: _installed_version(name) for name in FRAMEWORKS},
+    }
+    for name, value in facts.items():
+        print(f"{name:<18}{value}")
+
+
+def cpu_model() -> str:
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.check_output(command, text=True).strip()
+    description = Path("/proc/cpuinfo")
+    if description.exists():
+        for line in description.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _installed_version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
