@@ -1,0 +1,45 @@
+"""One mask of every kind, for the same scores. Each hides some keys from every query."""
+
+import numpy as np
+
+from mask_specs import Causal, Dense, Documents, Padding, Prefix, Ragged, Window
+
+SHAPE = (2, 2, 70, 130)  # B, H, Lq, Lk
+
+_rng = np.random.default_rng(0)
+_i, _j = np.indices(SHAPE[2:], sparse=True)
+
+
+def _random(density):
+    return (_rng.random(SHAPE[2:]) < density) & (_i % 9 != 4) & (_j % 11 != 5)
+
+
+def _floats(shown, hidden, values=0.0):
+    return np.where(shown, values, hidden).astype(np.float32)
+
+
+_holes = _rng.random((2, 1, 1, 130)) < 0.8
+_scattered = Documents(_rng.integers(-1, 3, (2, 70)), _rng.integers(-1, 4, (2, 130)))
+
+GALLERY = {
+    "causal": Causal(),
+    "window": Window(5, 3, "bottom_right"),
+    "prefix": Prefix([7, 0]),
+    "padding": Padding([101, 3], [70, 41]),
+    "documents": Documents(np.repeat([0, -1, 1], [30, 5, 35]), np.repeat([0, -1, 1], [50, 9, 71])),
+    "scattered documents": _scattered,
+    "causal scattered documents": _scattered & Causal(),
+    "ragged": Ragged([0, 20, 20, 65], [0, 60, 70, 128], [17, 0, 45], [55, 10, 50]),
+    "sink tokens": Window(9, 0) | (Prefix(4) & Causal()),
+    "negation": ~Window(None, 3),
+    "key holes": Dense(_holes),
+    "key holes in a window": Dense(_holes) & Window(20, 20),
+    "dense bool": Dense(_random(0.8)),
+    "sparse bool": Dense(_random(0.02)),
+    "both densities": Dense(_random(np.where(_i < 32, 0.8, 0.02))),
+    "integers": Dense(_random(0.5).astype(np.int32)),
+    "-inf": Dense(_floats(_random(0.7), -np.inf)),
+    "-1e4": Dense(_floats(_holes, -1e4)),
+    "finfo.min": Dense(_floats(_holes, np.finfo(np.float32).min)),
+    "bias with holes": Dense(_floats(_random(0.7), -np.inf, _rng.standard_normal(SHAPE[2:]))),
+}

@@ -1,0 +1,150 @@
+"""The benchmark runs every kind of case, compares outputs, and judges its figures correctly."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from maskwise._cli.bench import density, timing
+from maskwise._cli.bench.attention_rows import attention_rows
+from maskwise._cli.bench.cases import CASES
+from maskwise._cli.bench.goals import MIB, AttentionCase, Pass, PlanCase, Scaling
+from maskwise._cli.bench.memory import can_measure_memory, in_fresh_process, peak_growth
+from maskwise._cli.bench.patterns import Causal, LeftPadding, RightPadding, Sequences
+from maskwise._cli.bench.plan_rows import plan_rows
+from maskwise._cli.bench.settings import Settings
+from maskwise._cli.bench.table import RATIO, Figure, Row
+from maskwise._cli.bench.workload import Workload
+from maskwise._cli.errors import CommandError
+from maskwise._cli.main import main
+
+SETTINGS = Settings("float32", torch.get_num_threads(), seconds=0)
+ATTENTION_CASES = {case.name: case for case in CASES if isinstance(case, AttentionCase)}
+
+needs_memory_readings = pytest.mark.skipif(not can_measure_memory(), reason="needs Linux's /proc")
+
+
+@pytest.fixture(autouse=True)
+def _one_round(monkeypatch):
+    monkeypatch.setattr(timing, "FEWEST_ROUNDS", 1)
+
+
+def shrunk(name):
+    case = ATTENTION_CASES[name]
+    pattern = case.pattern
+    match pattern:
+        case Sequences(reach=reach):
+            pattern = Sequences((40, 3, 21), reach and 7)
+        case RightPadding():
+            pattern = replace(pattern, lengths=(64, 9))
+        case LeftPadding():
+            pattern = LeftPadding((0, 30))
+    return replace(case, shape=(2, case.shape[1], 64, 16), pattern=pattern)
+
+
+@pytest.mark.parametrize("name", ATTENTION_CASES)
+def test_every_case_runs(name):
+    case = shrunk(name)
+    rows = list(attention_rows(case, SETTINGS))
+    assert [row.stage for row in rows if row.kernel] == [which.value for which in case.passes]
+    assert any(row.figure.target for row in rows) or SETTINGS.threads == 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_types_have_only_sdpa_to_beat(dtype):
+    rows = attention_rows(shrunk("packed"), replace(SETTINGS, dtype=dtype))
+    targets = {(row.against, row.figure.target) for row in rows if row.figure.target}
+    assert targets == {("SDPA", ">=1.00x")}
+
+
+def test_scaling_restores_the_thread_count():
+    case = shrunk("one-head")
+    assert any(isinstance(goal, Scaling) for goal in case.goals)
+    rows = list(attention_rows(case, replace(SETTINGS, threads=2)))
+    assert "FMA thread gain" in {row.against for row in rows}
+    assert torch.get_num_threads() == SETTINGS.threads
+
+
+def test_differing_outputs_are_not_timed(monkeypatch):
+    monkeypatch.setattr(Causal, "structure", lambda self: None)
+    with pytest.raises(CommandError, match="SDPA differ"):
+        list(attention_rows(shrunk("causal"), SETTINGS))
+
+
+def test_useful_flop_counts_visible_pairs():
+    workload = Workload(shrunk("padded"), "float32")
+    pairs = 12 * 64 * (64 + 9)
+    assert workload.useful_flop(Pass.FORWARD) == 4 * 16 * pairs
+    assert workload.useful_flop(Pass.BOTH) == 14 * 16 * pairs
+
+
+@pytest.mark.parametrize(
+    ("figure", "ending"),
+    [
+        (Figure(2, RATIO, at_least=1.5), ">=1.50x met"),
+        (Figure(1, RATIO, at_least=1.5), ">=1.50x MISSED"),
+        (Figure(1, RATIO, at_most=1.5), "<=1.50x met"),
+        (Figure(2, RATIO, at_most=1.5), "<=1.50x MISSED"),
+        (Figure(2, RATIO), "2.00x"),
+        (None, "no reading"),
+    ],
+)
+def test_verdicts(figure, ending):
+    assert str(Row("case", "forward", "SDPA", figure)).endswith(ending)
+
+
+def test_timers_take_turns_and_the_best_counts(monkeypatch):
+    monkeypatch.setattr(timing, "FEWEST_ROUNDS", 3)
+    readings = iter([5, 9, 2, 8, 4, 7])
+    assert timing.fastest(dict.fromkeys("ab", readings.__next__), 0) == {"a": 2, "b": 7}
+
+
+@needs_memory_readings
+def test_memory_that_is_freed_again_still_counts():
+    allocate_and_free = partial(exec, f"b'x' * {8 * MIB}", {})
+    assert 7 * MIB < in_fresh_process(partial(peak_growth, allocate_and_free)) < 9 * MIB
+
+
+@needs_memory_readings
+def test_plan_case_reports_time_and_memory():
+    rows = list(plan_rows(PlanCase("plan", 100_000, 1, MIB, 12), SETTINGS))
+    assert len(rows) == 4
+    assert all(row.figure.value > 0 for row in rows)
+
+
+def test_named_case_and_plot(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(density, "RANDOM_SHAPE", (1, 1, 128, 16))
+    monkeypatch.setattr(density, "PERCENTS", (0.1, 100))
+    picture = tmp_path / "density.png"
+    assert main(["bench", "tiny", "--seconds", "0", "--density-plot", str(picture)]) == 0
+    assert "of 1 targets met" in capsys.readouterr().out
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_list_needs_no_pytorch(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(["bench", "--list"]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert names == [case.name for case in CASES]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "missing", "message"),
+    [
+        (["dens"], None, "no case 'dens'"),
+        (["--threads", "0"], None, "--threads is 0"),
+        (["--seconds", "nan"], None, "--seconds is nan"),
+        (["--density-plot", "plot.txt"], None, "density.png"),
+        (["--density-plot", "no/such/folder/plot.png"], None, "writable folder"),
+        ([], "torch", "maskwise[torch]"),
+        (["--density-plot", "plot.png"], "matplotlib", "maskwise[plot]"),
+    ],
+)
+def test_mistakes_get_one_line(arguments, missing, message, monkeypatch, capsys):
+    if missing:
+        monkeypatch.setitem(sys.modules, missing, None)
+    assert main(["bench", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,86 @@
+"""Which entries of a float mask or bias hide their pair, and what the others add."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from calls import DTYPES, check, explain, make_call, normal, run
+from mask_specs import Causal, Dense, Padding, Window
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+def visible_keys(call):
+    return round(explain(call).visible * call.shape[3])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("hidden", [-math.inf, -1e4, -1e9, "finfo.min"])
+@pytest.mark.parametrize("argument", ["mask", "bias"])
+def test_the_usual_hiding_values_save_work(dtype, hidden, argument):
+    array = torch.zeros(400, dtype=torch.float64)
+    array[100:] = torch.finfo(dtype).min if hidden == "finfo.min" else hidden
+    array = array.to(dtype)
+    call = make_call((1, 2, 32, 400, 8), dtype=dtype)
+    setattr(call, argument, Dense(array) if argument == "mask" else array)
+    check(call)
+    assert visible_keys(call) == 100
+    assert explain(call).computed < 0.5
+
+
+@pytest.mark.parametrize("top", [0, 5000, -20000])
+@pytest.mark.parametrize(("depth", "keys"), [(8191.5, 3), (8192, 2)])
+def test_hiding_starts_8192_below_the_top(top, depth, keys):
+    call = make_call((1, 1, 1, 3, 8), Dense(torch.tensor([top, top - 1.0, top - depth])))
+    call.v[:, :, 2] = math.nan
+    assert visible_keys(call) == keys
+    assert run(call)["out"].isnan().any() == (keys == 3)
+
+
+def test_a_score_can_make_up_for_an_entry_that_is_not_hidden():
+    q, k = torch.ones(1, 1, 1, 1), torch.tensor([0.0, 8000.0]).reshape(1, 1, 2, 1)
+    call = make_call((1, 1, 1, 2, 1), Dense(torch.tensor([0.0, -8000.0])), q=q, k=k)
+    assert_close(run(call)["out"], call.v.mean(2, keepdim=True))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("value", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_the_top_is_that_of_the_otherwise_visible_keys(dtype, value):
+    """Left padding under a causal mask: the first rows see only padding, and so all of it."""
+    array = torch.zeros(150)
+    array[:110] = value
+    call = make_call((1, 2, 150, 150, 8), Causal() & Dense(array), dtype=dtype)
+    assert check(call)["out"].any(-1).all()
+
+
+@pytest.mark.parametrize("planned", [False, True], ids=["Mask", "Plan"])
+@pytest.mark.parametrize(
+    ("mask", "bias", "keys"),
+    [
+        pytest.param([0, -5000, 0], [0, -5000, 0], 2, id="together they hide"),
+        pytest.param([0, -1e4, 0], [0, 1e4, 0], 3, id="they cancel"),
+        pytest.param([0, -1e4, -1e4], [-math.inf, 0, 0], 2, id="the bias hides the top"),
+    ],
+)
+def test_the_rule_applies_to_the_sum_of_mask_and_bias(planned, mask, bias, keys):
+    mask, bias = (torch.tensor(x, dtype=torch.float64) for x in (mask, bias))
+    call = make_call((1, 1, 2, 3, 8), Dense(mask), dtype=torch.float64, bias=bias, planned=planned)
+    assert visible_keys(call) == keys
+    check(call)
+
+
+def test_the_rule_applies_to_the_sum_of_masks():
+    first = Dense(torch.tensor([0, -5000, -1e4, 0], dtype=torch.float64))
+    second = Dense(torch.tensor([0, -5000, 1e4, 1], dtype=torch.float64))
+    call = make_call((1, 1, 2, 4, 8), first & second, dtype=torch.float64)
+    assert visible_keys(call) == 3
+    check(call)
+
+
+@pytest.mark.parametrize("hidden", [-math.inf, -1e9])
+def test_float_arrays_under_or_and_not(hidden):
+    array = Dense(normal(30, 30).masked_fill(normal(30, 30, seed=5) > 0, hidden))
+    for mask in (array | Window(2, 2), ~array, ~(~array | Causal()), Padding([9]) | array):
+        check(make_call((1, 2, 30, 30, 8), mask))

@@ -1,0 +1,95 @@
+"""Drawn calls give the oracle's outputs and gradients."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from call_strategies import LONG, SHORT, calls, shapes
+from calls import assert_identical, check, explain, make_call, path, run, run_numpy
+from effort import examples
+from mask_specs import Dense, evaluate
+from mask_strategies import generators, masks
+from oracle import Oracle
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+@examples(200)
+@given(calls(shapes(SHORT, SHORT)))
+def test_short_calls(call):
+    check(call)
+
+
+@examples(80)
+@given(calls(shapes(LONG, LONG)))
+def test_long_calls(call):
+    check(call)
+
+
+@examples(50)
+@given(calls(shapes(SHORT, LONG) | shapes(LONG, SHORT)))
+def test_lopsided_calls(call):
+    check(call)
+
+
+@examples(50)
+@given(calls(shapes(st.integers(1, 5), st.integers(300, 2000), most_pairs=20_000)))
+def test_decoding(call):
+    check(call)
+
+
+@examples(15)
+@given(calls(shapes(SHORT, SHORT), head_sizes=st.sampled_from([128, 129, 256, 513, 1024, 4096])))
+def test_wide_heads(call):
+    check(call)
+
+
+@pytest.mark.parametrize("wanted", ["tiled", "sparse", "tiled+sparse"])
+@examples(25)
+@given(data=st.data())
+def test_each_path(wanted, data):
+    @st.composite
+    def arrays(draw, shape):
+        """The first rows are dense with holes, and the others see about two keys each."""
+        queries, keys = shape[2:]
+        dense_rows = {"tiled": queries, "sparse": 0, "tiled+sparse": queries // 2}[wanted]
+        density = np.where(np.arange(queries) < dense_rows, 0.8, 2 / keys)
+        return Dense(draw(generators).random((queries, keys)) < density[:, None])
+
+    sizes = shapes(st.sampled_from([64, 144, 272]), st.integers(200, 400), most_pairs=150_000)
+    call = data.draw(calls(sizes, arrays))
+    assume(path(call) == wanted)  # Hypothesis fails a test that can't meet its assumption.
+    check(call)
+
+
+@examples(60)
+@given(calls(shapes(most_pairs=100_000)), st.sets(st.integers(0, 3)))
+def test_numpy_with_negative_strides(call, reversed_axes):
+    def reverse_in_memory(array):
+        axes = [axis for axis in reversed_axes if axis < array.ndim]
+        return np.flip(np.flip(array, axes).copy(), axes) if axes else array
+
+    Oracle(call).check(run_numpy(call, reverse_in_memory))
+
+
+@examples(300)
+@given(st.data())
+def test_an_expression_shows_exactly_its_pairs(data):
+    shape = data.draw(shapes(most_pairs=30_000))
+    mask = data.draw(masks(shape, depth=4))
+    visible, _ = evaluate(mask, shape)
+    # With equal scores and one-hot values, the output is the matrix of weights.
+    one_hot = torch.eye(shape[3]).expand(1, shape[1], -1, -1)
+    call = make_call((*shape, 1), mask, v=one_hot, scale=0.0, return_lse=False)
+    np.testing.assert_array_equal(run_numpy(call)["out"].numpy() > 0, visible)
+    assert explain(call).visible == pytest.approx(visible.sum() / max(visible.size, 1))
+
+
+@examples(30)
+@given(calls(shapes(LONG, LONG)))
+def test_results_are_bit_identical_from_run_to_run(call):
+    first = run(call)
+    for _ in range(2):
+        assert_identical(run(call), first)
