@@ -1,0 +1,1 @@
+"""The parts of demo.py. Start with `contenders`, which holds the calls to maskwise."""
