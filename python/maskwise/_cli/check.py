@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import Mask, _core, attention, causal, dense, documents, explain
+from .. import Mask, _core, attention, dense, explain, prefix
 from .errors import CommandError, is_installed
 from .reference import Floats, attention_with_gradients
 
-SHAPE = (1, 2, 389, 40)  # A length and a head size that leave every tile a remainder.
+SHAPE = (1, 2, 383, 40)  # A length and a head size that leave every tile a remainder.
 NUMPY_DTYPES: tuple[str, ...] = ("float64", "float32", "float16")
 
 # As shares of the largest expected value. A half type rounds its result once, and its gradients
@@ -29,7 +29,7 @@ TOLERANCES = {
 @dataclass(frozen=True)
 class Problem:
     path: str
-    """The kernel that this mask is meant to reach."""
+    """The kernel that this mask must reach, and no other."""
     mask: Mask
     inputs: list[Floats]
     """``q``, ``k``, ``v`` and the output's gradient."""
@@ -42,7 +42,7 @@ def run() -> None:
         runners["backward"] = (_run_torch, tuple(TOLERANCES))
     problems = _problems()
     verdicts = []
-    print(f"{'kernel':<24}{'pass':<10}{'dtype':<10}{'error':>8}{'limit':>9}")
+    print(f"{'kernel':<25}{'pass':<10}{'dtype':<10}{'error':>8}{'limit':>9}")
     for instruction_set in _allowed_instruction_sets():
         for problem in problems:
             for name, (runner, dtypes) in runners.items():
@@ -51,9 +51,9 @@ def run() -> None:
                         kernel, results = runner(problem, dtype)
                     error, limit = _largest_error(results, problem.expected), TOLERANCES[dtype]
                     verdict = "ok" if error <= limit else "FAILED"
-                    if instruction_set not in kernel or problem.path not in kernel:
+                    if kernel != f"cpu {instruction_set} {problem.path}":
                         verdict = f"FAILED: expected the {instruction_set} {problem.path} kernel"
-                    print(f"{kernel:<24}{name:<10}{dtype:<10}{error:8.0e}{limit:9.0e}  {verdict}")
+                    print(f"{kernel:<25}{name:<10}{dtype:<10}{error:8.0e}{limit:9.0e}  {verdict}")
                     verdicts.append(verdict)
     if "backward" not in runners:
         print("Backward and bfloat16 were not checked. For those: pip install 'maskwise[torch]'")
@@ -67,16 +67,19 @@ def _problems() -> list[Problem]:
     length = SHAPE[2]
     # Every dtype holds these multiples of 1/64 exactly, so one answer serves them all.
     inputs = [generator.integers(-128, 129, SHAPE) / 64 for _ in range(4)]
-    ids = np.repeat([0, 1, -1], [250, length - 260, 10])
-    packed = np.tril(ids[:, None] == ids) & (ids >= 0)
-    scattered = generator.random((length, length)) < 0.005
+    # Each mask lies far to one side of the choice between the kernels. The first has full tiles,
+    # tiles with a few holes, and skipped ones. In the second, some queries see nothing.
+    keys = np.arange(length)
+    draws = generator.random((length, length))
+    holed = (draws < 0.99) & (keys < 300)
+    scattered = draws < 0.01
 
     def problem(path: str, mask: Mask, visible: NDArray[np.bool_]) -> Problem:
         q, k, v, upstream = inputs
         return Problem(path, mask, inputs, attention_with_gradients(q, k, v, upstream, visible))
 
     return [
-        problem("tiled", documents(ids) & causal(), packed),
+        problem("tiled", prefix(160) | dense(holed), (keys < 160) | holed),
         problem("sparse", dense(scattered), scattered),
     ]
 

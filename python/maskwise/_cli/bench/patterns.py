@@ -73,7 +73,7 @@ class Sequences(Pattern):
 
     def visible(self, length: int) -> Visible:
         ids = self.ids()
-        pairs = np.tril(ids[:, None] == ids)
+        pairs: Visible = np.tril(ids[:, None] == ids)
         return pairs if self.reach is None else np.triu(pairs, -self.reach)
 
 

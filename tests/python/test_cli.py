@@ -1,0 +1,75 @@
+"""The info and check commands report this installation, and check notices a wrong answer."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import maskwise as mw
+from maskwise import _core
+from maskwise._cli import check
+from maskwise._cli.main import main
+
+
+def test_info_runs_as_a_module():
+    done = subprocess.run(
+        [sys.executable, "-m", "maskwise", "info"],
+        env={**os.environ, "MASKWISE_ISA": "scalar"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    facts = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
+    assert facts["maskwise"] == mw.__version__
+    assert facts["numpy"] == np.__version__
+    assert facts["chosen"] == "scalar (MASKWISE_ISA=scalar)"
+
+
+def test_unknown_instruction_set_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setenv("MASKWISE_ISA", "avx3")
+    assert main(["info"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "avx3" in line
+
+
+def test_check_reaches_each_kernel_alone(monkeypatch, capsys):
+    monkeypatch.delenv("MASKWISE_ISA", raising=False)
+    assert main(["check"]) == 0
+    _header, *rows, _summary = capsys.readouterr().out.splitlines()
+    assert {tuple(row.split()[1:4]) for row in rows} == {
+        (instruction_set, path, which)
+        for instruction_set in _core.instruction_sets()
+        for path in ("tiled", "sparse")
+        for which in ("forward", "backward")
+    }
+    assert "MASKWISE_ISA" not in os.environ
+
+
+@pytest.fixture
+def _short_check(monkeypatch):
+    """One instruction set, and no PyTorch."""
+    monkeypatch.setenv("MASKWISE_ISA", "scalar")
+    monkeypatch.setitem(sys.modules, "torch", None)
+
+
+@pytest.mark.usefixtures("_short_check")
+def test_check_says_what_it_left_out(capsys):
+    assert main(["check"]) == 0
+    assert "Backward and bfloat16 were not checked" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("_short_check")
+@pytest.mark.parametrize("factor", [1.01, np.nan])
+def test_check_fails_on_a_wrong_answer(factor, monkeypatch, capsys):
+    monkeypatch.setattr(check, "attention", lambda *inputs: mw.attention(*inputs) * factor)
+    assert main(["check"]) == 1
+    assert "6 of 6 checks failed" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("_short_check")
+def test_check_fails_when_a_kernel_is_not_reached(monkeypatch, capsys):
+    monkeypatch.setattr(check, "explain", lambda q, k, v, mask: mw.explain(q, k, v))
+    assert main(["check"]) == 1
+    assert "expected the scalar sparse kernel" in capsys.readouterr().out
