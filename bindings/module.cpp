@@ -1,6 +1,8 @@
 // maskwise._core: the C++ interface, name for name. python/maskwise/_core.pyi gives its types.
 #include <maskwise/maskwise.h>
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -26,6 +28,7 @@ using OptionFields = std::tuple<int, Maybe<double>, Maybe<double>, double>;
 using OutputFields = std::tuple<View, Maybe<View>, Maybe<View>>;
 using UpstreamFields = std::tuple<ConstView, ConstView, ConstView, Maybe<ConstView>>;
 using GradientFields = std::tuple<View, View, View, Maybe<View>, Maybe<View>>;
+using ShapeFields = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t>;
 /// A count, and the address of torch_parallel_for. 0 stands for maskwise's own.
 using Threads = std::pair<int, std::uintptr_t>;
 
@@ -49,6 +52,30 @@ auto with_runtime(Threads threads, const Use& use) {
 Options make_options(const OptionFields& fields, std::uint64_t seed, const Runtime& runtime) {
   const auto& [layout, scale, softcap, dropout] = fields;
   return {static_cast<Layout>(layout), scale, softcap, dropout, seed, runtime};
+}
+
+ShapeFields fields_of(const Shape& shape) {
+  return {shape.batch, shape.heads, shape.queries, shape.keys};
+}
+
+/// A NumPy array that takes a vector of one-byte elements over.
+template <class Element, class Stored>
+nb::object to_numpy(std::vector<Stored> elements, std::initializer_list<std::int64_t> shape) {
+  static_assert(sizeof(Element) == 1 && sizeof(Stored) == 1);
+  using Vector = std::vector<Stored>;
+  auto* held = new Vector(std::move(elements));
+  const nb::capsule owner(held, [](void* vector) noexcept { delete static_cast<Vector*>(vector); });
+  const std::vector<std::size_t> sizes(shape.begin(), shape.end());
+  return nb::ndarray<nb::numpy, Element>(held->data(), sizes.size(), sizes.data(), owner).cast();
+}
+
+/// `answer(first, size)` returns a descriptor.
+Mask python_predicate(const nb::callable& answer) {
+  return predicate_by_region([answer](const Region& region, const RegionReader& read) {
+    const nb::gil_scoped_acquire acquire;
+    const nb::object descriptor = answer(region.first, region.size);
+    read(nb::cast<ConstView>(descriptor));
+  });
 }
 
 void bind_masks(nb::module_& module) {
@@ -81,16 +108,27 @@ void bind_masks(nb::module_& module) {
       },
       nb::arg(), maybe, maybe, maybe);
   module.def("dense", &dense);
+  module.def("sparse", [](std::vector<std::int64_t> shape, std::vector<ConstView> coordinates,
+                          const ConstView& values) {
+    return sparse({std::move(shape), std::move(coordinates), values});
+  });
+  module.def("select", [](const ConstView& indices) { return select(indices); });
+  module.def("predicate", &python_predicate);
+}
 
-  nb::class_<Plan>(module, "Plan");  // NOLINT(bugprone-unused-raii): constructing it registers it.
-  module.def("plan",
-             [](const Mask& mask,
-                const std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t>& shape,
-                Threads threads) {
-               return with_runtime(threads, [&](const Runtime& runtime) {
-                 return plan(mask, from<Shape>(shape), runtime);
-               });
-             });
+void bind_plans(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan").def("to_dense", [](const Plan& plan) {
+    DenseMask dense = to_dense(plan);
+    const auto [batch, heads, queries, keys] = dense.shape;
+    return to_numpy<bool>(std::move(dense.visible), {batch, heads, queries, keys});
+  });
+  module.def("plan", [](const Mask& mask, const ShapeFields& shape, Threads threads) {
+    return with_runtime(
+        threads, [&](const Runtime& runtime) { return plan(mask, from<Shape>(shape), runtime); });
+  });
+  module.def("smallest_shape", [](const Mask& mask, std::int64_t queries, std::int64_t keys) {
+    return fields_of(smallest_shape(mask, queries, keys));
+  });
 }
 
 void bind_attention(nb::module_& module) {
@@ -110,16 +148,23 @@ void bind_attention(nb::module_& module) {
                from<Upstream>(upstream), from<Gradients>(gradients));
     });
   });
+}
+
+void bind_explain(nb::module_& module) {
   module.def("explain", [](const InputFields& inputs, const MaskOrPlan& mask,
                            const OptionFields& options, Threads threads) {
-    return with_runtime(threads, [&](const Runtime& runtime) {
+    Explanation found = with_runtime(threads, [&](const Runtime& runtime) {
       return explain(from<Inputs>(inputs), mask, make_options(options, 0, runtime));
     });
+    nb::list pictures;
+    for (auto& [batch, head, rows, columns, treatment, visible] : found.pictures) {
+      pictures.append(nb::make_tuple(batch, head,
+                                     to_numpy<std::uint8_t>(std::move(treatment), {rows, columns}),
+                                     to_numpy<std::uint8_t>(std::move(visible), {rows, columns})));
+    }
+    return nb::make_tuple(found.kernel, found.visible, found.computed, found.description,
+                          fields_of(found.shape), pictures);
   });
-  nb::class_<Explanation>(module, "Explanation")
-      .def_ro("kernel", &Explanation::kernel)
-      .def_ro("visible", &Explanation::visible)
-      .def_ro("computed", &Explanation::computed);
 }
 
 void bind_machine(nb::module_& module) {
@@ -140,6 +185,8 @@ void bind_machine(nb::module_& module) {
 NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);  // Autograd graphs may hold plans until the process ends.
   maskwise::python::bind_masks(module);
+  maskwise::python::bind_plans(module);
   maskwise::python::bind_attention(module);
+  maskwise::python::bind_explain(module);
   maskwise::python::bind_machine(module);
 }

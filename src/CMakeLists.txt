@@ -23,10 +23,17 @@ add_library(
   mask/index_array.cpp
   mask/mask.cpp
   mask/planner.cpp
+  mask/predicate.cpp
+  mask/select.cpp
   mask/sequences.cpp
+  mask/smallest_shape.cpp
   mask/span_algebra.cpp
+  mask/sparse_array.cpp
   mask/terms.cpp
-  plan/key_sets.cpp)
+  plan/expand.cpp
+  plan/key_sets.cpp
+  report/report.cpp
+  report/structure.cpp)
 add_library(maskwise::maskwise ALIAS maskwise)
 target_compile_features(maskwise PUBLIC cxx_std_20)
 target_include_directories(maskwise PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)

@@ -5,6 +5,8 @@
 #include "check.h"
 #include "cpu/backend.h"
 #include "mask/planner.h"
+#include "plan/expand.h"
+#include "report/report.h"
 
 namespace maskwise {
 namespace {
@@ -40,8 +42,18 @@ Plan make_plan(const MaskOrPlan& mask, const Shape& shape, const detail::Tensor&
       problem.biases.empty() || bias_is_planned ? detail::Tensor{} : problem.biases[0];
   Plan plan = make_plan(mask, problem.shape, bias, false, runtime);
   problem.plan = &plan.data();
-  for (const detail::Bias& planned : plan.data().biases) problem.biases.push_back(planned.values);
+  for (const detail::Bias& planned : plan.data().biases) {
+    if (planned.listed) {
+      problem.listed_biases.push_back(planned.listed.get());
+    } else {
+      problem.biases.push_back(planned.values);
+    }
+  }
   return plan;
+}
+
+void log(const char* pass, const Problem& problem, const Runtime& runtime) {
+  if (runtime.log) detail::log_once(pass, problem, detail::cpu::survey(problem, runtime));
 }
 
 }  // namespace
@@ -52,11 +64,16 @@ Plan plan(const Mask& mask, const Shape& shape, const Runtime& runtime) {
   return make_plan(mask, shape, {}, true, runtime);
 }
 
+DenseMask to_dense(const Plan& plan) {
+  return needing_memory("a dense mask", plan.shape(), [&] { return detail::expand(plan.data()); });
+}
+
 Plan forward(const Inputs& inputs, const MaskOrPlan& mask, const Options& options,
              const Outputs& outputs) {
   Problem problem = detail::check_inputs(inputs, options);
   const detail::ForwardTensors tensors = detail::check_outputs(problem, options.layout, outputs);
   Plan plan = attach_plan(problem, mask, options.runtime);
+  log("forward", problem, options.runtime);
   needing_memory("the forward pass", problem.shape,
                  [&] { detail::cpu::forward(problem, tensors, options.runtime); });
   return plan;
@@ -68,6 +85,7 @@ void backward(const Inputs& inputs, const MaskOrPlan& mask, const Options& optio
   const detail::BackwardTensors tensors =
       detail::check_gradients(problem, inputs, options.layout, upstream, gradients);
   const Plan plan = attach_plan(problem, mask, options.runtime, true);
+  log("backward", problem, options.runtime);
   needing_memory("the backward pass", problem.shape,
                  [&] { detail::cpu::backward(problem, tensors, options.runtime); });
 }
@@ -75,8 +93,15 @@ void backward(const Inputs& inputs, const MaskOrPlan& mask, const Options& optio
 Explanation explain(const Inputs& inputs, const MaskOrPlan& mask, const Options& options) {
   Problem problem = detail::check_inputs(inputs, options);
   const Plan plan = attach_plan(problem, mask, options.runtime);
-  return needing_memory("the schedule", problem.shape,
-                        [&] { return detail::cpu::explain(problem, options.runtime); });
+  return needing_memory("the schedule", problem.shape, [&] {
+    const detail::Workload workload = detail::cpu::survey(problem, options.runtime);
+    return Explanation{workload.kernel,
+                       workload.visible,
+                       workload.tiled + workload.listed,
+                       detail::describe(problem, workload),
+                       problem.shape,
+                       detail::cpu::draw(problem, options.runtime)};
+  });
 }
 
 }  // namespace maskwise

@@ -3,7 +3,9 @@
 
 #include <maskwise/view.h>
 
+#include <array>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -70,6 +72,35 @@ Mask ragged(Indices offsets, std::optional<Indices> key_offsets = {},
 /// zero. Float entries are added to the scores, and hide a pair when they are -inf or lie 8,192 or
 /// more below the largest among the row's otherwise visible keys.
 Mask dense(const ConstView& array);
+
+/// An array of 2 to 4 axes, given by its stored entries in any order. Repeated entries add up.
+struct SparseArray {
+  std::vector<std::int64_t> shape;
+  std::vector<ConstView> coordinates;  ///< For each axis, an integer for each entry.
+  ConstView values;
+};
+
+/// As `dense`, and a pair whose entry is not stored is hidden.
+Mask sparse(SparseArray array);
+
+/// Query i sees the keys listed in indices[..., i, :], whose leading axes broadcast to [B, H, Lq].
+/// Negative entries are blanks, and a repeat counts once.
+Mask select(const ConstView& indices);
+
+/// Query i sees key j when `shows(batch, head, i, j)`. It is called on the thread that plans.
+Mask predicate(std::function<bool(std::int64_t, std::int64_t, std::int64_t, std::int64_t)> shows);
+
+/// Some pairs: the first index, and how many, along batch, head, query and key.
+struct Region {
+  std::array<std::int64_t, 4> first;
+  std::array<std::int64_t, 4> size;
+};
+
+using RegionReader = std::function<void(const ConstView&)>;
+
+/// A predicate that answers for a region at once, by calling `read` once with a bool array that
+/// broadcasts to it. An axis that it broadcasts along for one region, it must for all.
+Mask predicate_by_region(std::function<void(const Region&, const RegionReader& read)> answer);
 
 Mask operator&(const Mask& a, const Mask& b);
 Mask operator|(const Mask& a, const Mask& b);

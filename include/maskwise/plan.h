@@ -9,6 +9,7 @@
 #include <memory>
 #include <utility>
 #include <variant>
+#include <vector>
 
 namespace maskwise {
 
@@ -42,5 +43,15 @@ using MaskOrPlan = std::variant<Mask, Plan>;
 
 /// The plan owns all its data, and refuses any other shape.
 Plan plan(const Mask& mask, const Shape& shape, const Runtime& runtime = {});
+
+/// The shape with the fewest batch rows and heads that the mask's arrays allow.
+Shape smallest_shape(const Mask& mask, std::int64_t queries, std::int64_t keys);
+
+struct DenseMask {
+  Shape shape;                        ///< Its batch and heads are 1 where those don't matter.
+  std::vector<std::uint8_t> visible;  ///< 1 or 0 for each pair, row-major.
+};
+
+DenseMask to_dense(const Plan& plan);
 
 }  // namespace maskwise

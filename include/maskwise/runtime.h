@@ -21,6 +21,9 @@ InstructionSet default_instruction_set();
 /// OMP_NUM_THREADS if it is set, and otherwise the CPUs that this process may run on.
 int default_threads();
 
+/// Whether the environment variable MASKWISE_LOG is set to anything but 0.
+bool default_log();
+
 /// Lends maskwise the host program's thread pool.
 class Executor {
  public:
@@ -35,6 +38,7 @@ struct Runtime {
   int threads = default_threads();
   Executor* executor = nullptr;  ///< Null stands for maskwise's own pool.
   InstructionSet instruction_set = default_instruction_set();
+  bool log = default_log();  ///< Print a line to stderr for each new kind of call.
 };
 
 /// Times a few milliseconds of fp32 multiply-adds on registers, and returns FLOP per second.

@@ -45,9 +45,8 @@ void check_view(const ConstView& view, std::string_view argument) {
   }
 }
 
-Tensor over_scores(const ConstView& view, const Shape& scores, std::string_view argument) {
-  check_view(view, argument);
-  Tensor tensor = align_right(view);
+void check_broadcast(const ConstView& view, const Shape& scores, std::string_view argument) {
+  const Tensor tensor = align_right(view);
   const std::array sizes = {scores.batch, scores.heads, scores.queries, scores.keys};
   for (int axis = 0; axis < 4; ++axis) {
     if (tensor.shape[axis] == 1 || tensor.shape[axis] == sizes[axis]) continue;
@@ -60,6 +59,12 @@ Tensor over_scores(const ConstView& view, const Shape& scores, std::string_view 
     fail("attention: ", argument, " has shape ", shape_text(view), ", which does not broadcast to ",
          shape_text(scores), ".\n", advice);
   }
+}
+
+Tensor over_scores(const ConstView& view, const Shape& scores, std::string_view argument) {
+  check_view(view, argument);
+  check_broadcast(view, scores, argument);
+  Tensor tensor = align_right(view);
   for (int axis = 0; axis < 4; ++axis) {
     if (tensor.strides[axis] == 0) tensor.shape[axis] = std::min<Index>(tensor.shape[axis], 1);
   }

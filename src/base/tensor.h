@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -38,6 +39,11 @@ struct Row {
   }
 };
 
+inline Row row_over(std::span<double> values) {
+  return {reinterpret_cast<std::byte*>(values.data()), DType::kFloat64, std::ssize(values),
+          sizeof(double)};
+}
+
 /// [batch, head, token, last]. An axis of size 1 has stride 0, so any index broadcasts along it.
 struct Tensor {
   std::byte* data = nullptr;  // Null for an optional tensor that was not given.
@@ -66,6 +72,9 @@ Tensor row_major(std::byte* data, DType dtype, const std::array<Index, 4>& shape
 
 /// Throws unless the view's rank, sizes and address are usable.
 void check_view(const ConstView& view, std::string_view argument);
+
+/// Throws unless the view's shape broadcasts to the scores.
+void check_broadcast(const ConstView& view, const Shape& scores, std::string_view argument);
 
 /// Checks that a mask or bias broadcasts to the scores. Expanded axes of the result have size 1.
 Tensor over_scores(const ConstView& view, const Shape& scores, std::string_view argument);

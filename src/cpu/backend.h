@@ -6,6 +6,7 @@
 
 #include "plan/problem.h"
 #include "plan/scanner.h"
+#include "plan/workload.h"
 
 namespace maskwise::detail::cpu {
 
@@ -13,6 +14,8 @@ const Scanner& scanner(const Runtime& runtime);
 
 void forward(const Problem& problem, const ForwardTensors& tensors, const Runtime& runtime);
 void backward(const Problem& problem, const BackwardTensors& tensors, const Runtime& runtime);
-Explanation explain(const Problem& problem, const Runtime& runtime);
+
+Workload survey(const Problem& problem, const Runtime& runtime);
+std::vector<Picture> draw(const Problem& problem, const Runtime& runtime);
 
 }  // namespace maskwise::detail::cpu

@@ -69,6 +69,11 @@ class RowOrder {
     return {batch, (key_head * group_) + (row / queries_), row % queries_};
   }
 
+  Index row(RowId id) const {
+    const Index member = id.head % group_;
+    return heads_agree_ ? (id.query * group_) + member : (member * queries_) + id.query;
+  }
+
  private:
   Index group_;
   Index queries_;

@@ -6,11 +6,21 @@
 
 namespace maskwise::detail {
 
-RowTable build_rows(const std::array<Index, 3>& shape, double row_nanoseconds,
-                    const Planning& planning,
+void append_rows(const RowTable& part, SetId shift, RowTable& table) {
+  const Index spans_before = std::ssize(table.spans);
+  for (Span span : part.spans) {
+    if (span.set != kSolid) span.set += shift;
+    table.spans.push_back(span);
+  }
+  for (const Index end : std::span(part.starts).subspan(1)) {
+    table.starts.push_back(spans_before + end);
+  }
+}
+
+RowTable build_rows(const RowGrid& grid, double row_nanoseconds, const Planning& planning,
                     const std::function<void(Range, RowTable&, KeySets&)>& fill) {
   RowTable table;
-  table.shape = shape;
+  table.shape = grid.shape;
   const Index rows = table.rows();
   table.starts.reserve(rows + 1);
   table.spans.reserve(rows);
@@ -34,32 +44,22 @@ RowTable build_rows(const std::array<Index, 3>& shape, double row_nanoseconds,
     fill(range, part.table, part.sets);
   });
   for (Part& part : parts) {
-    const SetId shift = planning.sets.append(part.sets);
-    const Index spans_before = std::ssize(table.spans);
-    for (Span span : part.table.spans) {
-      if (span.set != kSolid) span.set += shift;
-      table.spans.push_back(span);
-    }
-    for (const Index end : std::span(part.table.starts).subspan(1)) {
-      table.starts.push_back(spans_before + end);
-    }
+    append_rows(part.table, planning.sets.append(part.sets), table);
     part = {};
   }
   return table;
 }
 
-ScannedArray scan_array(const Tensor& array, const Planning& planning) {
-  RowTable outline;
-  outline.shape = {array.shape[0], array.shape[1], array.shape[2]};
-  if (array.elements() == 0) return {array, {}, {}};
+ScannedArray scan_array(const Tensor& array, Range keys, const Planning& planning) {
+  const RowGrid grid = grid_of(array);
+  if (array.elements() == 0) return {{array}, {}, {}};
   const Index entries = array.shape[3];
-  std::vector<Levels> levels(is_float(array.dtype) ? outline.rows() : 0);
+  std::vector<Levels> levels(is_float(array.dtype) ? grid.rows() : 0);
 
   const auto fill = [&](Range rows, RowTable& table, KeySets& sets) {
     std::vector<Word> bits(divide_up(entries, kWordBits));
-    RowId id = outline.id(rows.begin);
-    for (Index index = rows.begin; index < rows.end; ++index, ++id.query) {
-      if (id.query == outline.shape[2]) id = outline.id(index);
+    RowId id = grid.id(rows.begin);
+    for (Index index = rows.begin; index < rows.end; ++index, grid.advance(id)) {
       const Row row = array.row(id.batch, id.head, id.query);
       if (is_float(array.dtype)) {
         levels[index] = planning.scanner.mark_near_top(row, kHidingDepth, bits.data());
@@ -67,9 +67,9 @@ ScannedArray scan_array(const Tensor& array, const Planning& planning) {
         planning.scanner.mark_nonzero(row, bits.data());
       }
       if (entries > 1) {
-        append_bits(bits, 0, sets, table.spans);
+        append_bits(bits, keys.begin, sets, table.spans);
       } else if (bits[0] != 0) {  // One entry stands for all keys.
-        table.spans.push_back(make_span({0, planning.shape.keys}));
+        table.spans.push_back(make_span(keys));
       }
       table.end_row();
     }
@@ -77,8 +77,8 @@ ScannedArray scan_array(const Tensor& array, const Planning& planning) {
   constexpr double kBytesPerNanosecond = 16;
   const double row_nanoseconds =
       20 + (static_cast<double>(entries * size_of(array.dtype)) / kBytesPerNanosecond);
-  RowTable table = build_rows(outline.shape, row_nanoseconds, planning, fill);
-  return {array, std::move(table), std::move(levels)};
+  RowTable table = build_rows(grid, row_nanoseconds, planning, fill);
+  return {{array}, std::move(table), std::move(levels)};
 }
 
 }  // namespace maskwise::detail

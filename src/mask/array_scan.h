@@ -24,17 +24,20 @@ struct Planning {
 };
 
 struct ScannedArray {
-  Tensor array;
+  Bias entries;                // Of a float array.
   RowTable rows;               // A float row is judged alone, as if no other mask hid a key.
   std::vector<Levels> levels;  // For each row of a float array.
 };
 
-ScannedArray scan_array(const Tensor& array, const Planning& planning);
+/// The array's last axis stands for `keys`: an entry for each, or one for all.
+ScannedArray scan_array(const Tensor& array, Range keys, const Planning& planning);
 
 /// Fills a table on several threads. `fill(rows, part, sets)` adds those rows to a table and sets
 /// of its own, and takes about `row_nanoseconds` for each.
-RowTable build_rows(const std::array<Index, 3>& shape, double row_nanoseconds,
-                    const Planning& planning,
+RowTable build_rows(const RowGrid& grid, double row_nanoseconds, const Planning& planning,
                     const std::function<void(Range, RowTable&, KeySets&)>& fill);
+
+/// Adds the rows of `part`, whose set numbers grow by `shift`.
+void append_rows(const RowTable& part, SetId shift, RowTable& table);
 
 }  // namespace maskwise::detail

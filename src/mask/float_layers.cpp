@@ -12,24 +12,52 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 /// How far apart the entries that a row shows lie. NaN if its top is +inf.
 double spread(const Levels& levels) { return std::max(levels.top - levels.lowest_above, 0.0); }
 
-bool is_set(const std::vector<Word>& bits, Index bit) {
-  return ((bits[bit / kWordBits] >> (bit % kWordBits)) & 1U) != 0;
-}
-
 void mark_row(Spans spans, Range keys, const KeySets& sets, std::vector<Word>& bits) {
   bits.assign(divide_up(keys.size(), kWordBits), 0);
   for (const Span& span : spans) sets.mark(span, keys, bits.data());
 }
 
+Row row_of(const Tensor& array, RowId row, Range keys) {
+  return array.row(row.batch, row.head, row.query).part(keys);
+}
+
+/// Entries that a sparse array doesn't store are -inf.
+void add_entries(const Bias& entries, RowId row, Range keys, std::vector<double>& sums) {
+  if (entries.values) {
+    const Row values = row_of(entries.values, row, keys);
+    for (Index key = 0; key < keys.size(); ++key) {
+      if (sums[key] != -kInfinity) sums[key] += values.get<double>(key);
+    }
+    return;
+  }
+  const ListedEntries& listed = *entries.listed;
+  Range rest = listed.find(row, keys);
+  for (Index key = 0; key < keys.size(); ++key) {
+    const bool is_stored = !rest.empty() && listed.keys[rest.begin] == keys.begin + key;
+    const double value = is_stored ? listed.values[rest.begin++] : -kInfinity;
+    if (sums[key] != -kInfinity) sums[key] += value;
+  }
+}
+
+Bias copy_shown_listed(const ScannedArray& scanned) {
+  auto copy = std::make_shared<ListedEntries>(*scanned.entries.listed);
+  for (Index row = 0; row < copy->rows(); ++row) {
+    for (Index entry = copy->starts[row]; entry < copy->starts[row + 1]; ++entry) {
+      if (copy->values[entry] < scanned.levels[row].lowest_above) copy->values[entry] = 0;
+    }
+  }
+  return {.listed = std::move(copy)};
+}
+
 }  // namespace
 
-FloatLayers::FloatLayers(const std::vector<Tensor>& arrays, const Planning& planning,
+FloatLayers::FloatLayers(std::vector<ScannedArray> arrays, const Planning& planning,
                          SpanAlgebra& algebra)
     : planning_(planning), algebra_(algebra) {
   const Span everything = make_span({0, planning.shape.keys});
   double widest = 0;
-  for (const Tensor& array : arrays) {
-    const ScannedArray& scanned = layers_.emplace_back(Layer{scan_array(array, planning)}).scanned;
+  for (ScannedArray& array : arrays) {
+    const ScannedArray& scanned = layers_.emplace_back(Layer{std::move(array)}).scanned;
     hides_nothing_ = hides_nothing_ && std::ssize(scanned.rows.spans) == scanned.rows.rows() &&
                      std::ranges::count(scanned.rows.spans, everything) == scanned.rows.rows();
     widest += spread(std::ranges::max(scanned.levels, {}, spread));
@@ -94,21 +122,14 @@ bool FloatLayers::is_settled(RowId row, bool any_key_left) const {
 
 void FloatLayers::read_again(RowId row, std::vector<Span>& spans) {
   const Range keys = hull(spans);
-  const auto entries = [&](const Layer& layer) {
-    return layer.scanned.array.row(row.batch, row.head, row.query).part(keys);
-  };
   mark_row(spans, keys, planning_.sets, bits_);
-  Row sums = entries(layers_.front());
-  if (layers_.size() > 1 || spans.size() > 1 || spans.front().set != kSolid) {
-    sums_.assign(keys.size(), 0);
-    for (const Layer& layer : layers_) {
-      const Row values = entries(layer);
-      for (Index key = 0; key < keys.size(); ++key) {
-        sums_[key] = is_set(bits_, key) ? sums_[key] + values.get<double>(key) : -kInfinity;
-      }
-    }
-    sums = {reinterpret_cast<std::byte*>(sums_.data()), DType::kFloat64, keys.size(),
-            sizeof(double)};
+  const Tensor& first = layers_.front().scanned.entries.values;
+  Row sums = row_of(first, row, keys);
+  if (!first || layers_.size() > 1 || spans.size() > 1 || spans.front().set != kSolid) {
+    sums_.resize(keys.size());
+    for (Index key = 0; key < keys.size(); ++key) sums_[key] = is_set(bits_, key) ? 0 : -kInfinity;
+    for (const Layer& layer : layers_) add_entries(layer.scanned.entries, row, keys, sums_);
+    sums = row_over(sums_);
   }
   planning_.scanner.mark_near_top(sums, kHidingDepth, bits_.data());
   spans.clear();
@@ -118,11 +139,9 @@ void FloatLayers::read_again(RowId row, std::vector<Span>& spans) {
 Bias copy_entries(const Tensor& array) {
   auto storage = std::make_shared<const Buffer>(array.elements() * size_of(array.dtype));
   const Tensor copy = row_major(storage->data(), array.dtype, array.shape);
-  RowTable outline;
-  outline.shape = {array.shape[0], array.shape[1], array.shape[2]};
+  const RowGrid grid = grid_of(array);
   with_float_type(array.dtype, [&]<class Stored>(Stored) {
-    for (Index index = 0; index < outline.rows(); ++index) {
-      const RowId id = outline.id(index);
+    for (RowId id{}; id.batch < grid.shape[0]; grid.advance(id)) {
       const Row from = array.row(id.batch, id.head, id.query);
       const Row to = copy.row(id.batch, id.head, id.query);
       for (Index key = 0; key < from.size; ++key) to.at<Stored>(key) = from.at<Stored>(key);
@@ -132,7 +151,8 @@ Bias copy_entries(const Tensor& array) {
 }
 
 Bias copy_shown_entries(const ScannedArray& scanned, const KeySets& sets) {
-  Bias copy = copy_entries(scanned.array);
+  if (scanned.entries.listed) return copy_shown_listed(scanned);
+  Bias copy = copy_entries(scanned.entries.values);
   const Index element = size_of(copy.values.dtype);
   std::vector<Word> bits;
   for (Index index = 0; index < scanned.rows.rows(); ++index) {

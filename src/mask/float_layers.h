@@ -16,7 +16,7 @@ namespace maskwise::detail {
 /// wide gap between what they show and what they hide; only other rows are read again.
 class FloatLayers {
  public:
-  FloatLayers(const std::vector<Tensor>& arrays, const Planning& planning, SpanAlgebra& algebra);
+  FloatLayers(std::vector<ScannedArray> arrays, const Planning& planning, SpanAlgebra& algebra);
 
   Axes axes() const;
 
@@ -26,6 +26,8 @@ class FloatLayers {
 
   /// Whether `apply` has found a row to which this array adds something.
   bool is_added(std::size_t array) const { return layers_[array].is_added; }
+
+  const Bias& entries(std::size_t array) const { return layers_[array].scanned.entries; }
 
  private:
   struct Layer {

@@ -2,7 +2,6 @@
 #include "mask/index_array.h"
 
 namespace maskwise::detail {
-namespace {
 
 ConstView view_of(const Indices& indices) {
   if (const auto* list = std::get_if<std::vector<Index>>(&indices.values)) {
@@ -10,8 +9,6 @@ ConstView view_of(const Indices& indices) {
   }
   return std::get<ConstView>(indices.values);
 }
-
-}  // namespace
 
 IndexArray::IndexArray(const Indices& indices, Holds holds, Index batch, std::string_view mask,
                        std::string_view argument)

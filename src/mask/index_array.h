@@ -12,6 +12,8 @@
 
 namespace maskwise::detail {
 
+ConstView view_of(const Indices& indices);
+
 /// One integer of a row. Unsigned values past the largest Index saturate.
 inline Index integer_at(const Row& row, Index index) {
   return with_integer_type(row.dtype, [&]<class Stored>(Stored) {

@@ -79,6 +79,34 @@ Mask ragged(Indices offsets, std::optional<Indices> key_offsets, std::optional<I
 
 Mask dense(const ConstView& array) { return make(detail::Dense{array}); }
 
+Mask sparse(SparseArray array) { return make(std::move(array)); }
+
+Mask select(const ConstView& indices) { return make(detail::Select{indices}); }
+
+Mask predicate_by_region(std::function<void(const Region&, const RegionReader&)> answer) {
+  if (!answer) detail::fail("predicate: the function is empty.");
+  return make(detail::Predicate{std::move(answer)});
+}
+
+Mask predicate(std::function<bool(std::int64_t, std::int64_t, std::int64_t, std::int64_t)> shows) {
+  if (!shows) detail::fail("predicate: the function is empty.");
+  return predicate_by_region(
+      [shows = std::move(shows)](const Region& region, const RegionReader& read) {
+        const auto& [first, size] = region;
+        std::vector<std::uint8_t> answers;
+        answers.reserve(size[0] * size[1] * size[2] * size[3]);
+        for (std::int64_t row = 0; row < size[0] * size[1] * size[2]; ++row) {
+          const std::int64_t batch = first[0] + (row / (size[1] * size[2]));
+          const std::int64_t head = first[1] + (row / size[2] % size[1]);
+          const std::int64_t query = first[2] + (row % size[2]);
+          for (std::int64_t key = first[3]; key < first[3] + size[3]; ++key) {
+            answers.push_back(shows(batch, head, query, key) ? 1 : 0);
+          }
+        }
+        read(view(answers.data(), DType::kBool, {size[0], size[1], size[2], size[3]}));
+      });
+}
+
 Mask operator&(const Mask& a, const Mask& b) { return detail::join<detail::All>(a, b); }
 
 Mask operator|(const Mask& a, const Mask& b) { return detail::join<detail::Any>(a, b); }

@@ -48,6 +48,14 @@ struct Dense {
   ConstView array;
 };
 
+struct Select {
+  ConstView indices;
+};
+
+struct Predicate {
+  std::function<void(const Region&, const RegionReader&)> answer;
+};
+
 struct Not {
   Mask operand;
 };
@@ -62,7 +70,7 @@ struct Any {
 };
 
 struct MaskNode {
-  std::variant<Band, Prefix, Division, Dense, Not, All, Any> value;
+  std::variant<Band, Prefix, Division, Dense, SparseArray, Select, Predicate, Not, All, Any> value;
   int depth = 1;
 };
 

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "mask/float_layers.h"
+#include "mask/sparse_array.h"
 #include "mask/terms.h"
 
 namespace maskwise {
@@ -13,26 +14,19 @@ namespace {
 template <class WasBiased>
 void fill_rows(Term& term, FloatLayers& layers, SpanAlgebra& algebra, const WasBiased& was_biased,
                PlanData& plan) {
-  const auto [by_batch, by_head, by_query] = (term.axes() | layers.axes()).varies;
   RowTable& rows = plan.rows;
-  rows.shape = {by_batch ? plan.shape.batch : 1, by_head ? plan.shape.heads : 1,
-                by_query ? plan.shape.queries : 1};
+  rows.shape = (term.axes() | layers.axes()).grid(plan.shape).shape;
   rows.starts.reserve(rows.rows() + 1);
   rows.spans.reserve(rows.rows());
   plan.biased.reserve(rows.rows());
 
   std::vector<Span> spans;
-  for (Index batch = 0; batch < rows.shape[0]; ++batch) {
-    for (Index head = 0; head < rows.shape[1]; ++head) {
-      for (Index query = 0; query < rows.shape[2]; ++query) {
-        const RowId row{batch, head, query};
-        term.evaluate(row, spans);
-        algebra.tighten(spans);
-        plan.biased.push_back(layers.apply(row, spans) || was_biased(row));
-        for (const Span& span : spans) rows.spans.push_back(span);
-        rows.end_row();
-      }
-    }
+  for (RowId row{}; row.batch < rows.shape[0]; rows.advance(row)) {
+    term.evaluate(row, spans);
+    algebra.tighten(spans);
+    plan.biased.push_back(layers.apply(row, spans) || was_biased(row));
+    for (const Span& span : spans) rows.spans.push_back(span);
+    rows.end_row();
   }
 }
 
@@ -42,37 +36,41 @@ void fill_empty(PlanData& plan) {
   plan.biased.push_back(0);
 }
 
-bool has_pairs(const Shape& shape) {
-  return shape.batch > 0 && shape.heads > 0 && shape.queries > 0 && shape.keys > 0;
+ScannedArray scan_floats(const Tensor& array, const Planning& planning) {
+  return scan_array(array, {0, planning.shape.keys}, planning);
 }
 
 void plan_mask(const Mask& mask, const PlanRequest& request, PlanData& plan) {
+  const Planning planning{plan.shape, request.runtime, request.scanner, plan.sets};
   std::vector<Mask> others;
-  std::vector<Tensor> floats;
+  std::vector<ScannedArray> floats;
   for (const Mask& conjunct : conjuncts(mask)) {
     const auto* dense = as<Dense>(conjunct);
+    const auto* sparse = as<SparseArray>(conjunct);
     if (dense != nullptr && is_float(dense->array.dtype)) {
-      floats.push_back(over_scores(dense->array, plan.shape, "mask"));
+      floats.push_back(scan_floats(over_scores(dense->array, plan.shape, "mask"), planning));
+    } else if (sparse != nullptr && is_float(sparse->values.dtype)) {
+      floats.push_back(scan_sparse(*sparse, planning));
     } else {
       others.push_back(conjunct);
     }
   }
-  const std::size_t float_masks = floats.size();
-  if (request.call_bias) floats.push_back(request.call_bias);
-
-  const Planning planning{plan.shape, request.runtime, request.scanner, plan.sets};
   SpanAlgebra algebra(plan.sets, plan.shape.keys);
   const std::unique_ptr<Term> term = bind_terms(others, planning, algebra, plan.biases);
   if (!has_pairs(plan.shape)) {
     fill_empty(plan);
     return;
   }
-  FloatLayers layers(floats, planning, algebra);
+
+  const std::size_t float_masks = floats.size();
+  if (request.call_bias) floats.push_back(scan_floats(request.call_bias, planning));
+  FloatLayers layers(std::move(floats), planning, algebra);
   fill_rows(*term, layers, algebra, [all = !plan.biases.empty()](RowId) { return all; }, plan);
   for (std::size_t index = 0; index < float_masks; ++index) {
     if (!layers.is_added(index)) continue;
-    plan.biases.push_back(request.owns_biases ? copy_entries(floats[index])
-                                              : Bias{floats[index], nullptr});
+    const Bias& entries = layers.entries(index);
+    plan.biases.push_back(request.owns_biases && entries.values ? copy_entries(entries.values)
+                                                                : entries);
   }
 }
 
@@ -81,7 +79,7 @@ void add_call_bias(const PlanData& base, const PlanRequest& request, PlanData& p
   plan.biases = base.biases;
   const Planning planning{plan.shape, request.runtime, request.scanner, plan.sets};
   SpanAlgebra algebra(plan.sets, plan.shape.keys);
-  FloatLayers layers({request.call_bias}, planning, algebra);
+  FloatLayers layers({scan_floats(request.call_bias, planning)}, planning, algebra);
   fill_rows(
       *table_term(base.rows), layers, algebra,
       [&](RowId row) { return base.biased[base.rows.index(row)] != 0; }, plan);

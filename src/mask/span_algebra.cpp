@@ -35,6 +35,21 @@ void append_bits(std::span<const Word> bits, Index first_key, KeySets& sets,
   }
 }
 
+void append_list(std::span<const Key> keys, KeySets& sets, std::vector<Span>& spans) {
+  const Index before = std::ssize(spans);
+  for (const Key key : keys) {
+    if (std::ssize(spans) > before && spans.back().end == key) {
+      ++spans.back().end;
+    } else if (std::ssize(spans) - before < kMaxSolidSpans) {
+      spans.push_back({key, key + 1, kSolid});
+    } else {
+      spans.resize(before);
+      spans.push_back({keys.front(), keys.back() + 1, sets.add_list(keys)});
+      return;
+    }
+  }
+}
+
 void SpanAlgebra::emit(Span span) {
   if (span.keys().empty()) return;
   if (!result_.empty() && result_.back().end == span.begin && result_.back().set == span.set) {

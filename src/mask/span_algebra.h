@@ -17,6 +17,9 @@ inline constexpr Index kMaxSolidSpans = 4;
 void append_bits(std::span<const Word> bits, Index first_key, KeySets& sets,
                  std::vector<Span>& spans);
 
+/// Appends the spans of `keys`, which are sorted and distinct.
+void append_list(std::span<const Key> keys, KeySets& sets, std::vector<Span>& spans);
+
 /// Every operation changes its first argument.
 class SpanAlgebra {
  public:

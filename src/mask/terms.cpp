@@ -3,7 +3,10 @@
 
 #include "mask/float_layers.h"
 #include "mask/index_array.h"
+#include "mask/predicate.h"
+#include "mask/select.h"
 #include "mask/sequences.h"
+#include "mask/sparse_array.h"
 
 namespace maskwise::detail {
 namespace {
@@ -142,10 +145,24 @@ class Binder {
           }));
     }
     for (const Mask& mask : masks) {
-      if (mask.node() == nullptr || as<Division>(mask) != nullptr) continue;
+      if (mask.node() == nullptr || as<Division>(mask) || as<Predicate>(mask)) continue;
       std::visit([&](const auto& node) { operands.push_back(bind(node, scope)); },
                  mask.node()->value);
     }
+    // Predicates come last, and are asked only about the keys that the others leave.
+    for (const Mask& mask : masks) {
+      const auto* predicate = as<Predicate>(mask);
+      if (predicate == nullptr || !has_pairs(planning_.shape)) continue;
+      TermPointer others = intersection(std::exchange(operands, {}), scope);
+      RowTable rows = scan_predicate(*predicate, keys_by_query(*others), planning_);
+      operands.push_back(std::move(others));
+      operands.push_back(table_term(std::move(rows)));
+    }
+    return intersection(std::move(operands), scope);
+  }
+
+ private:
+  TermPointer intersection(std::vector<TermPointer> operands, const Scope& scope) {
     if (operands.empty()) {
       return positions_term(scope.sequences, {},
                             [](RowId, const Place&) { return Range{0, kUnbounded}; });
@@ -154,7 +171,18 @@ class Binder {
     return std::make_unique<ChainTerm<All>>(std::move(operands), algebra_);
   }
 
- private:
+  /// For each query, or once for all, the hull of the keys that it sees in any batch row and head.
+  std::vector<Range> keys_by_query(Term& term) const {
+    const RowGrid grid = term.axes().grid(planning_.shape);
+    std::vector<Range> keys(grid.shape[2]);
+    std::vector<Span> spans;
+    for (RowId row{}; row.batch < grid.shape[0]; grid.advance(row)) {
+      term.evaluate(row, spans);
+      keys[row.query] = hull(keys[row.query], hull(spans));
+    }
+    return keys;
+  }
+
   static TermPointer bind(const Band& band, const Scope& scope) {
     return positions_term(scope.sequences, {false, false, true}, [band](RowId, const Place& place) {
       const Index shift = band.align == Align::kBottomRight ? place.keys - place.queries : 0;
@@ -175,7 +203,19 @@ class Binder {
   }
 
   TermPointer bind(const Dense& dense, const Scope& scope) {
-    ScannedArray scanned = scan_array(over_scores(dense.array, planning_.shape, "mask"), planning_);
+    const Tensor array = over_scores(dense.array, planning_.shape, "mask");
+    return bind_scanned(scan_array(array, {0, planning_.shape.keys}, planning_), scope);
+  }
+
+  TermPointer bind(const SparseArray& array, const Scope& scope) {
+    return bind_scanned(scan_sparse(array, planning_), scope);
+  }
+
+  TermPointer bind(const Select& select, const Scope& /*scope*/) const {
+    return table_term(scan_selection(select, planning_));
+  }
+
+  TermPointer bind_scanned(ScannedArray scanned, const Scope& scope) {
     // Another branch may show a pair that this array hides, and there it must add nothing.
     if (!scope.negated && std::ranges::any_of(scanned.levels, &Levels::nonzero_above)) {
       biases_.push_back(copy_shown_entries(scanned, planning_.sets));
@@ -197,7 +237,8 @@ class Binder {
 
   /// bind_all takes these apart itself.
   template <class Kind>
-    requires std::is_same_v<Kind, All> || std::is_same_v<Kind, Division>
+    requires std::is_same_v<Kind, All> || std::is_same_v<Kind, Division> ||
+             std::is_same_v<Kind, Predicate>
   static TermPointer bind(const Kind& /*node*/, const Scope& /*scope*/) {
     throw std::logic_error("mask: a chain of & was not flattened.");
   }

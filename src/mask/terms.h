@@ -20,6 +20,11 @@ struct Axes {
     return {varies[0] || other.varies[0], varies[1] || other.varies[1],
             varies[2] || other.varies[2]};
   }
+
+  RowGrid grid(const Shape& shape) const {
+    return {
+        {varies[0] ? shape.batch : 1, varies[1] ? shape.heads : 1, varies[2] ? shape.queries : 1}};
+  }
 };
 
 inline Axes axes_of(const RowTable& table) {

@@ -46,6 +46,10 @@ constexpr Word bits_between(Range bits) {
   return below(bits.end) & ~below(bits.begin);
 }
 
+inline bool is_set(std::span<const Word> bits, Index bit) {
+  return ((bits[bit / kWordBits] >> (bit % kWordBits)) & 1U) != 0;
+}
+
 /// What some rows see of the 32 keys from 32 * column.
 struct Tally {
   Word seen = 0;  // By any of the rows.

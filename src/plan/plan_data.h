@@ -3,6 +3,7 @@
 
 #include <maskwise/plan.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -14,17 +15,19 @@
 
 namespace maskwise::detail {
 
+constexpr bool has_pairs(const Shape& shape) {
+  return shape.batch > 0 && shape.heads > 0 && shape.queries > 0 && shape.keys > 0;
+}
+
 struct RowId {
   Index batch;
   Index head;
   Index query;
 };
 
-/// The spans of each (batch, head, query). An axis along which rows don't differ has size 1.
-struct RowTable {
+/// Numbers each (batch, head, query). An axis along which rows don't differ has size 1.
+struct RowGrid {
   std::array<Index, 3> shape{1, 1, 1};
-  std::vector<Index> starts{0};  // Row r has spans starts[r] to starts[r + 1].
-  std::vector<Span> spans;
 
   Index rows() const { return shape[0] * shape[1] * shape[2]; }
 
@@ -38,6 +41,25 @@ struct RowTable {
     return {row / (shape[1] * shape[2]), row / shape[2] % shape[1], row % shape[2]};
   }
 
+  /// Goes on to the row with the next number.
+  void advance(RowId& row) const {
+    if (++row.query < shape[2]) return;
+    row.query = 0;
+    if (++row.head < shape[1]) return;
+    row.head = 0;
+    ++row.batch;
+  }
+};
+
+inline RowGrid grid_of(const Tensor& tensor) {
+  return {{tensor.shape[0], tensor.shape[1], tensor.shape[2]}};
+}
+
+/// The spans of each row.
+struct RowTable : RowGrid {
+  std::vector<Index> starts{0};  // Row r has spans starts[r] to starts[r + 1].
+  std::vector<Span> spans;
+
   Spans operator[](Index row) const {
     return {spans.data() + starts[row], spans.data() + starts[row + 1]};
   }
@@ -46,10 +68,26 @@ struct RowTable {
   void end_row() { starts.push_back(std::ssize(spans)); }
 };
 
-/// An array that is added to the scores of visible pairs.
+/// The stored entries of a sparse array, row by row, with rising keys.
+struct ListedEntries : RowGrid {
+  std::vector<Index> starts;  // Row r has entries starts[r] to starts[r + 1].
+  std::vector<Key> keys;
+  std::vector<double> values;
+
+  /// The row's entries whose keys lie in `range`.
+  Range find(RowId row, Range range) const {
+    const Index number = index(row);
+    const auto end = keys.begin() + starts[number + 1];
+    const auto first = std::lower_bound(keys.begin() + starts[number], end, range.begin);
+    return {first - keys.begin(), std::lower_bound(first, end, range.end) - keys.begin()};
+  }
+};
+
+/// An array that is added to the scores of visible pairs: either `values` or `listed`.
 struct Bias {
-  Tensor values;
-  std::shared_ptr<const Buffer> storage;  // Null if `values` points into the caller's array.
+  Tensor values{};
+  std::shared_ptr<const Buffer> storage{};  // Null if `values` points into the caller's array.
+  std::shared_ptr<const ListedEntries> listed{};
 };
 
 struct PlanData {

@@ -15,6 +15,7 @@ struct Problem {
   Tensor q, k, v;
   Tensor sinks;                // Optional; [1, 1, 1, H].
   std::vector<Tensor> biases;  // The plan's and the call's.
+  std::vector<const ListedEntries*> listed_biases;
   double scale = 1;
   double softcap = 0;  // 0 for none.
   double dropout = 0;

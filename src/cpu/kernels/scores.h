@@ -67,9 +67,21 @@ class TileScores {
         add_bias(bias, tile.lanes.begin + lane, tile.keys, scores.from(0, lane));
       }
     }
+    for (const ListedEntries* bias : problem_.listed_biases) add_bias(*bias, tile, scores);
   }
 
  private:
+  void add_bias(const ListedEntries& bias, const Tile& tile, Matrix<T> scores) const {
+    for (Index index = 0; index < tile.lanes.size(); ++index) {
+      const Lane& lane = block_.lane(tile.lanes.begin + index);
+      if (!lane.sees_keys()) continue;
+      const Range entries = bias.find({block_.batch(), lane.head, lane.query}, tile.keys);
+      for (Index entry = entries.begin; entry < entries.end; ++entry) {
+        scores[bias.keys[entry] - tile.keys.begin][index] += convert<T>(bias.values[entry]);
+      }
+    }
+  }
+
   void add_bias(const Tensor& bias, Index first_lane, Range keys, Matrix<T> scores) const {
     for (Index index = 0; index < V::kLanes; ++index) {
       const Lane& lane = block_.lane(first_lane + index);
@@ -103,16 +115,7 @@ class ListScores {
   void compute(const KeyList& list, T* scores, T* slopes = nullptr) const {
     keys_.dot(list, queries_[list.lane], scores);
     if (problem_.softcap > 0) apply_softcap(problem_.softcap, scores, list.count, slopes);
-    if (list.biased) {
-      const Lane& lane = block_.lane(list.lane);
-      for (const Tensor& bias : problem_.biases) {
-        const Row row = bias.row(block_.batch(), lane.head, lane.query);
-        with_float_type(row.dtype, [&]<class Stored>(Stored) {
-          for (Index index = 0; index < list.count; ++index)
-            scores[index] += convert<T>(row.at<Stored>(list.keys[index]));
-        });
-      }
-    }
+    if (list.biased) add_biases(list, scores);
     Vec<T>(-kInfinity<T>).store(scores + list.count);
   }
 
@@ -120,6 +123,26 @@ class ListScores {
   static constexpr Index kSize = KeyList::kCapacity + kRowPadding;
 
  private:
+  void add_biases(const KeyList& list, T* scores) const {
+    const Lane& lane = block_.lane(list.lane);
+    for (const Tensor& bias : problem_.biases) {
+      const Row row = bias.row(block_.batch(), lane.head, lane.query);
+      with_float_type(row.dtype, [&]<class Stored>(Stored) {
+        for (Index index = 0; index < list.count; ++index) {
+          scores[index] += convert<T>(row.at<Stored>(list.keys[index]));
+        }
+      });
+    }
+    for (const ListedEntries* bias : problem_.listed_biases) {
+      const Range entries = bias->find({block_.batch(), lane.head, lane.query},
+                                       {list.keys[0], list.keys[list.count - 1] + 1});
+      for (Index entry = entries.begin, index = 0; entry < entries.end; ++entry) {
+        while (list.keys[index] < bias->keys[entry]) ++index;
+        if (list.keys[index] == bias->keys[entry]) scores[index] += convert<T>(bias->values[entry]);
+      }
+    }
+  }
+
   const Problem& problem_;
   const Block& block_;
   Matrix<T> queries_;

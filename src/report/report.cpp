@@ -1,0 +1,102 @@
+// The wording of explanations and log lines.
+#include "report/report.h"
+
+#include <maskwise/runtime.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <set>
+
+#include "base/error.h"
+#include "report/structure.h"
+
+namespace maskwise {
+namespace detail {
+namespace {
+
+bool adds_bias(const Problem& problem) { return std::ranges::count(problem.plan->biased, 1) > 0; }
+
+std::string structure_text(const std::vector<Feature>& features, bool with_details) {
+  if (features.empty()) return "hides nothing";
+  std::string result;
+  for (const Feature& feature : features) {
+    result += text(result.empty() ? "" : ", ", feature.name);
+    if (with_details && !feature.detail.empty()) result += text(" (", feature.detail, ")");
+  }
+  return result;
+}
+
+std::string settings_text(const Problem& problem) {
+  std::string result = text(name(problem.q.dtype), ", head size ", problem.head_size());
+  if (problem.value_size() != problem.head_size()) result += text("/", problem.value_size());
+  if (problem.group() > 1) result += text(", key heads ", problem.key_heads);
+  if (problem.dropout > 0) result += ", dropout";
+  if (problem.softcap > 0) result += ", softcap";
+  if (problem.sinks) result += ", sinks";
+  return result;
+}
+
+std::string shares_text(const Workload& workload) {
+  return text(percent(workload.visible), " of the pairs are visible, and ",
+              percent(workload.tiled + workload.listed), " are computed");
+}
+
+std::string reason_text(const Workload& workload) {
+  const auto filled = [&] {
+    return percent((workload.visible - workload.listed) / workload.tiled);
+  };
+  const std::string rule = text("For scattered keys at this head size, the sparse row kernel wins ",
+                                "below about ", percent(workload.break_even), ".");
+  if (workload.visible == 0) return "No pair is visible, so the result is zeros.";
+  if (workload.listed == 0)
+    return text("The tiles that it works on are ", filled(), " visible. ", rule);
+  if (workload.tiled == 0) {
+    return text("Too few keys, or too few queries, lie together to fill tiles. ", rule);
+  }
+  return text("Tiles that are ", filled(), " visible hold ",
+              percent(1 - (workload.listed / workload.visible)),
+              " of the visible pairs, and the rest lie too far apart. ", rule);
+}
+
+}  // namespace
+
+std::string describe(const Problem& problem, const Workload& workload) {
+  return text("kernel:    ", workload.kernel,
+              "\ncall:      (batch, heads, queries, keys) = ", shape_text(problem.shape), ", ",
+              settings_text(problem),
+              "\nmask:      ", structure_text(find_structure(*problem.plan), true),
+              adds_bias(problem) ? "; float entries are added as a bias" : "",
+              "\nwork:      ", shares_text(workload), "\nwhy:       ", reason_text(workload));
+}
+
+void log_once(const char* pass, const Problem& problem, const Workload& workload) {
+  static std::mutex mutex;
+  static std::set<std::string> kinds;
+  const std::string settings =
+      text(settings_text(problem), adds_bias(problem) ? ", bias" : "",
+           "; mask: ", structure_text(find_structure(*problem.plan), false), "; ", workload.kernel);
+  const auto magnitude = [](Index size) {
+    return std::bit_width(static_cast<std::uint64_t>(size - 1));
+  };
+  const Shape& shape = problem.shape;
+  const Shape rough{static_cast<Index>(magnitude(shape.batch)), shape.heads,
+                    static_cast<Index>(magnitude(shape.queries)),
+                    static_cast<Index>(magnitude(shape.keys))};
+  const std::scoped_lock lock(mutex);
+  if (!kinds.insert(text(pass, shape_text(rough), settings)).second) return;
+  const std::string line = text("maskwise: ", pass, " ", shape_text(shape), " ", settings, "; ",
+                                shares_text(workload), "\n");
+  std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace detail
+
+bool default_log() {
+  const char* setting = std::getenv("MASKWISE_LOG");
+  return setting != nullptr && *setting != '\0' && std::string_view(setting) != "0";
+}
+
+}  // namespace maskwise
