@@ -2,7 +2,18 @@
 
 from ._attention import attention
 from ._explain import Explanation, explain
-from ._masks import Mask, causal, dense, documents, padding, prefix, ragged, window
+from ._masks import (
+    Mask,
+    causal,
+    dense,
+    documents,
+    padding,
+    predicate,
+    prefix,
+    ragged,
+    select,
+    window,
+)
 from ._plan import Plan, plan
 
 __version__ = "0.1.0"
@@ -18,7 +29,9 @@ __all__ = [
     "explain",
     "padding",
     "plan",
+    "predicate",
     "prefix",
     "ragged",
+    "select",
     "window",
 ]

@@ -27,6 +27,16 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def as_traceable(value: Array) -> Array:
+    """Under torch.compile, which can't follow `to_numpy`, turns lists and arrays into tensors."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.compiler.is_dynamo_compiling() or is_tensor(value):
+        return value
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value)
+    return torch.tensor(value, device="cpu") if isinstance(value, list | tuple | int) else value
+
+
 def describe(array: Array, argument: str) -> Descriptor:
     if isinstance(array, np.ndarray) or not is_tensor(array):
         return _describe_numpy(to_numpy(array, argument), argument)

@@ -1,19 +1,25 @@
 """Says what a call to attention would do, without doing it."""
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import TYPE_CHECKING
 
 from . import _core
 from ._arrays import Array, describe, describe_optional
 from ._masks import Mask
-from ._options import read_options
+from ._options import read_options, read_seed
 from ._plan import Plan, lower_argument
 from ._threads import threads_for
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """What `explain` found."""
+    """What `explain` found. Print it to read the mask's structure, and why that kernel runs."""
 
     kernel: str
     """The device, the instruction set and the path, such as ``"cpu avx2 tiled"``."""
@@ -21,25 +27,50 @@ class Explanation:
     """The share of all query-key pairs that the mask shows."""
     computed: float
     """The share that the kernels work on."""
+    _description: str = field(repr=False)
+    _shape: _core._Shape = field(repr=False)
+    _pictures: list[_core._Picture] = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self._description
+
+    def plot(self, path: str | PathLike[str] | None = None) -> Figure:
+        """Draws which pairs are skipped and how the rest are computed; saves to ``path`` if given.
+
+        Where batch rows or heads differ, it draws the first four. It needs matplotlib.
+        """
+        try:
+            from ._plot import plot
+        except ModuleNotFoundError as error:
+            raise ImportError("plot needs matplotlib. Run: pip install 'maskwise[plot]'") from error
+        return plot(self, path)
 
 
 def explain(
-    q: Array, k: Array, v: Array, mask: Mask | Plan | Array | None = None, **options: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Mask | Plan | Array | None = None,
+    *,
+    bias: Array | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
 ) -> Explanation:
     """Takes the arguments of `attention`, and says which kernel would run, on how many pairs."""
+    options = read_options(layout, scale, softcap, dropout)
+    if seed is not None:
+        read_seed(seed)
     inputs = (
         describe(q, "q"),
         describe(k, "k"),
         describe(v, "v"),
-        describe_optional(options.get("bias"), "bias"),
-        describe_optional(options.get("sinks"), "sinks"),
+        describe_optional(bias, "bias"),
+        describe_optional(sinks, "sinks"),
     )
-    plain = read_options(
-        options.get("layout", "bhsd"),
-        options.get("scale"),
-        options.get("softcap"),
-        options.get("dropout", 0.0),
-    )
-    native, _held = lower_argument(mask)
-    found = _core.explain(inputs, native, plain, threads_for(q))
-    return Explanation(found.kernel, found.visible, found.computed)
+    native, _held = lower_argument(mask, q)
+    return Explanation(*_core.explain(inputs, native, options, threads_for(q)))

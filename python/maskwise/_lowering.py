@@ -1,10 +1,15 @@
 """Turns a Mask into the compiled library's own, for one call."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from . import _core
-from ._arrays import Descriptor, describe_optional
+from ._arrays import Array, Descriptor, describe, describe_optional
 from ._masks import ARRAY_ARGUMENTS, UNBOUNDED, Mask
+from ._predicates import evaluator_for, find_evaluator
+from ._sparse import describe_sparse
 
 Lowered: TypeAlias = tuple[_core.Mask | _core.Plan, object]
 """What the library takes as a mask, and an object to hold for as long as that is used."""
@@ -12,10 +17,11 @@ Lowered: TypeAlias = tuple[_core.Mask | _core.Plan, object]
 NO_MASK = (_core.Mask(), None)
 
 
-def lower(mask: Mask) -> tuple[_core.Mask, object]:
+def lower(mask: Mask, like: Array | None) -> tuple[_core.Mask, object]:
+    """Predicates get indices of the framework of `like`."""
     numbers = iter(mask._numbers)
     arrays = iter(mask._arrays)
-    held: list[Descriptor | None] = []
+    held: list[object] = []
     stack: list[_core.Mask] = []
     for step in mask._steps.split():
         if step == "window":
@@ -26,12 +32,28 @@ def lower(mask: Mask) -> tuple[_core.Mask, object]:
         elif step in "&|":
             second = stack.pop()
             stack.append(stack.pop() & second if step == "&" else stack.pop() | second)
+        elif step == "predicate":
+            stack.append(_lower_predicate(next(arrays), like))
+        elif step == "sparse":
+            entries = describe_sparse(next(arrays))
+            held.append(entries)
+            stack.append(_core.sparse(*entries))
         else:
             names = ("mask",) if step == "dense" else ARRAY_ARGUMENTS[step]
             arguments = [describe_optional(next(arrays), name) for name in names]
             held += arguments
             stack.append(getattr(_core, step)(*arguments))
     return stack[0], held
+
+
+def _lower_predicate(predicate: Array, like: Array | None) -> _core.Mask:
+    evaluate = find_evaluator(predicate) if like is None else evaluator_for(like)
+
+    def answer(first: Sequence[int], size: Sequence[int]) -> Descriptor:
+        indices = [np.arange(at, at + count) for at, count in zip(first, size, strict=True)]
+        return describe(evaluate(predicate, indices), "the predicate's answer")
+
+    return _core.predicate(answer)
 
 
 def _bound(distance: int) -> int | None:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Literal, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ._arrays import Array, is_tensor, to_numpy
+from ._arrays import Array, as_traceable, is_tensor, to_numpy
 from ._options import read_integer
+from ._predicates import Predicate
+from ._sparse import is_sparse
 
 Align: TypeAlias = Literal["top_left", "bottom_right"]
 
@@ -21,6 +24,9 @@ ARRAY_ARGUMENTS = {
     "documents": ("ids", "key_ids"),
     "ragged": ("offsets", "key_offsets", "lengths", "key_lengths"),
     "dense": ("array",),
+    "select": ("indices",),
+    "sparse": ("array",),
+    "predicate": ("fn",),
 }
 
 
@@ -41,6 +47,22 @@ class Mask:
         self._steps = _steps
         self._numbers = _numbers
         self._arrays = _arrays
+
+    def to_dense(
+        self,
+        query_length: int,
+        key_length: int,
+        *,
+        batch: int | None = None,
+        heads: int | None = None,
+    ) -> NDArray[np.bool_]:
+        """Which pairs are visible, as ``[B, H, Lq, Lk]`` with size 1 where B or H doesn't matter.
+
+        ``batch`` and ``heads`` are needed only for a `predicate` that reads ``b`` or ``h``.
+        """
+        from ._dense import to_dense
+
+        return to_dense(self, query_length, key_length, batch, heads)
 
     def __and__(self, other: Mask | Array) -> Mask:
         return _join(self, as_mask(other), "&")
@@ -137,13 +159,42 @@ def dense(array: Array) -> Mask:
     Bool and integer entries show a pair unless they are zero. Float entries are added to the
     scores, and hide a pair where they are ``-inf``, or lie 8,192 or more below the largest entry
     among the row's otherwise visible keys.
+
+    In a sparse tensor of PyTorch or a sparse matrix of SciPy, entries that are not stored are
+    hidden, and the stored ones are read as above.
     """
+    if is_sparse(array):
+        return Mask("sparse", (), (array,))
+    array = as_traceable(array)
     if not is_tensor(array):
         converted = to_numpy(array, "mask")
         if converted.dtype.kind in "OUS":
-            raise TypeError(f"mask is a {type(array).__name__}; expected a Mask or an array.")
+            advice = " Wrap a function in predicate()." if callable(array) else ""
+            kind = type(array).__name__
+            raise TypeError(f"mask is a {kind}; expected a Mask or an array.{advice}")
         array = converted
     return Mask("dense", (), (array,))
+
+
+def select(indices: Array) -> Mask:
+    """Query ``i`` sees the keys listed in ``indices[..., i, :]``.
+
+    The leading axes broadcast to ``[B, H, Lq]``. Negative entries are blanks, and a repeat counts
+    once.
+    """
+    return _indexed("select", indices)
+
+
+def predicate(fn: Predicate) -> Mask:
+    """Query ``i`` of head ``h`` in batch row ``b`` sees key ``j`` when ``fn(b, h, i, j)`` is true.
+
+    With tensors as inputs, ``fn`` runs under ``torch.vmap``, as a FlexAttention ``mask_mod`` does.
+    With NumPy inputs it gets index arrays that broadcast against each other. It is evaluated in
+    strips, in every call that plans the mask.
+    """
+    if not callable(fn):
+        raise TypeError(f"predicate: fn is a {type(fn).__name__}; expected fn(b, h, i, j).")
+    return Mask("predicate", (), (fn,))
 
 
 def as_mask(value: Mask | Array) -> Mask:
@@ -183,6 +234,7 @@ def _indexed(kind: str, *values: Array | None) -> Mask:
 def _indices(value: Array | None, argument: str) -> Array | None:
     if value is None:
         return None
+    value = as_traceable(value)
     if is_tensor(value):
         is_integer = not (value.is_floating_point() or value.is_complex())
     else:

@@ -34,7 +34,7 @@ def attend(
     layout, _, _, dropout = options
     if seed is None:
         seed = secrets.randbits(64) if dropout > 0 else 0
-    native, _held = lower_argument(mask)
+    native, _held = lower_argument(mask, q)
     out = np.empty(q.shape[:-1] + v.shape[-1:], q.dtype)
     sum_type = np.float64 if q.dtype == np.float64 else np.float32
     lse = np.empty(lse_shape(q.shape, layout), sum_type) if return_lse else None

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import secrets
+import weakref
 from typing import NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
 
 from . import _core
 from ._arrays import Array, is_tensor, to_numpy
@@ -11,6 +16,8 @@ from ._masks import Mask, as_mask
 from ._options import read_layout, row_shape
 from ._threads import threads_for
 
+_by_token: dict[int, _core.Plan] = {}
+
 
 class Plan:
     """A mask compiled by `plan`. It owns its data, and refuses shapes it was not built for."""
@@ -18,6 +25,16 @@ class Plan:
     def __init__(self, _native: _core.Plan, _shape: tuple[int, int, int, int]) -> None:
         self._native = _native
         self._shape = _shape
+        # A compiled graph takes this array in the plan's place, and keeps the plan alive by holding
+        # it. The number is random, so that a saved graph finds no other plan in another process.
+        number = secrets.randbits(63)
+        self._token = np.array([number], np.int64)
+        _by_token[number] = _native
+        weakref.finalize(self._token, _by_token.pop, number)
+
+    def to_dense(self) -> NDArray[np.bool_]:
+        """Which pairs are visible, as ``[B, H, Lq, Lk]`` with size 1 where B or H doesn't matter."""
+        return self._native.to_dense()
 
     def __repr__(self) -> str:
         return "<Plan for batch {}, {} heads, {} queries, {} keys>".format(*self._shape)
@@ -41,6 +58,14 @@ def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd")
     Only the shapes of ``q`` and ``k`` are read. The plan serves every call with the same batch
     size, query heads and lengths, whatever its layout, dtype and head size.
     """
+    if is_tensor(q):
+        import maskwise.torch._attend as adapter
+
+        return adapter.plan(mask, q, k, layout)
+    return make_plan(mask, q, k, layout)
+
+
+def make_plan(mask: Mask | Array | None, q: Array, k: Array, layout: str) -> Plan:
     code = read_layout(layout)
     q_shape, k_shape = (
         x.shape if is_tensor(x) else to_numpy(x, name).shape for x, name in ((q, "q"), (k, "k"))
@@ -53,15 +78,25 @@ def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd")
     if mask is not None:
         mask = as_mask(mask)
         _refuse_gradients(mask)
-    native, _held = NO_MASK if mask is None else lower(mask)
+    native, _held = NO_MASK if mask is None else lower(mask, q)
     return Plan(_core.plan(native, shape, threads_for(q)), shape)
 
 
-def lower_argument(mask: Mask | Plan | Array | None) -> Lowered:
+def find_plan(token: Array) -> _core.Plan:
+    native = _by_token.get(int(token[0]))
+    if native is None:
+        raise ValueError(
+            "This graph was traced with a Plan that no longer exists, or that another process "
+            "made. Keep the Plan alive, or trace with its Mask, which can be saved."
+        )
+    return native
+
+
+def lower_argument(mask: Mask | Plan | Array | None, like: Array) -> Lowered:
     """Lowers anything that `attention` takes as its mask."""
     if mask is None:
         return NO_MASK
-    return (mask._native, None) if isinstance(mask, Plan) else lower(as_mask(mask))
+    return (mask._native, None) if isinstance(mask, Plan) else lower(as_mask(mask), like)
 
 
 def _refuse_gradients(mask: Mask) -> None:

@@ -1,0 +1,45 @@
+"""Writes a mask out pair by pair."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core
+from ._arrays import Array, describe
+from ._lowering import lower
+from ._masks import Mask
+from ._options import read_integer
+from ._predicates import find_evaluator
+from ._threads import OWN_THREADS
+
+
+def to_dense(
+    mask: Mask, query_length: int, key_length: int, batch: int | None, heads: int | None
+) -> NDArray[np.bool_]:
+    lengths = _size(query_length, "query_length"), _size(key_length, "key_length")
+    native, _held = lower(mask, None)
+    implied = _core.smallest_shape(native, *lengths)
+    sizes = []
+    for axis, (given, argument) in enumerate(((batch, "batch"), (heads, "heads"))):
+        if given is None and implied[axis] == 1:
+            for predicate in filter(callable, mask._arrays):
+                _refuse_if_read(predicate, axis, argument)
+        sizes.append(implied[axis] if given is None else _size(given, argument))
+    return _core.plan(native, (sizes[0], sizes[1], *lengths), OWN_THREADS).to_dense()
+
+
+def _size(value: int, argument: str) -> int:
+    size = read_integer(value, f"to_dense: {argument}")
+    if not 0 <= size < 2**63:
+        raise ValueError(f"to_dense: {argument} is {size}; expected a size, 0 or more.")
+    return size
+
+
+def _refuse_if_read(predicate: Array, axis: int, argument: str) -> None:
+    """A predicate that ignores an index gives an answer that is broadcast along its axis."""
+    indices = [np.zeros(2 if other == axis else 1, np.int64) for other in range(4)]
+    _, _, _, strides, _ = describe(find_evaluator(predicate)(predicate, indices), "the answer")
+    if strides[axis] != 0:
+        raise ValueError(
+            f"to_dense: the predicate reads its {'bh'[axis]} index, and nothing in the mask says "
+            f"how far that runs. Pass {argument}=."
+        )

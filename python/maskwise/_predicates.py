@@ -1,0 +1,100 @@
+"""Evaluates a user's predicate over a region, with the indices of one framework."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ._arrays import Array, is_tensor
+
+Predicate: TypeAlias = Callable[[Any, Any, Any, Any], Any]
+Evaluator: TypeAlias = Callable[[Predicate, Sequence[Array]], Array]
+"""Takes a NumPy vector of indices for each axis, and answers for all their combinations."""
+
+_USAGE = "such as `lambda b, h, i, j: (j <= i) & (i - j < 8)`"
+# What NumPy and PyTorch say when Python asks an array whether it is true.
+_BRANCHING = ("truth value of an array", "data-dependent control flow")
+
+
+def evaluator_for(array: Array) -> Evaluator:
+    return with_tensors if is_tensor(array) else with_numpy
+
+
+def find_evaluator(predicate: Predicate) -> Evaluator:
+    """Without inputs to go by, a predicate gets tensors if it works with them."""
+    if "torch" not in sys.modules:
+        return with_numpy
+    try:
+        with_tensors(predicate, [np.zeros(1, np.int64)] * 4)
+    except Exception:  # If it fails with NumPy too, that error is raised.
+        return with_numpy
+    return with_tensors
+
+
+def with_numpy(predicate: Predicate, indices: Sequence[Array]) -> Array:
+    shape = tuple(len(axis) for axis in indices)
+    answer = _call(predicate, np.ix_(*indices))
+    if not (is_tensor(answer) or isinstance(answer, np.ndarray | np.generic | bool)):
+        raise _not_boolean(_kind(answer))
+    answer = np.asarray(answer)
+    if answer.dtype != np.bool_:
+        raise _not_boolean(f"an array of {answer.dtype}")
+    if answer.ndim not in (0, 4) or any(
+        size not in (1, wanted) for size, wanted in zip(answer.shape, shape, strict=False)
+    ):
+        raise ValueError(
+            f"predicate: fn returned shape {answer.shape} for indices that broadcast to {shape}. "
+            f"Expected one answer for each pair, from elementwise operations {_USAGE}; "
+            "index tables as table[b, i]."
+        )
+    return np.broadcast_to(answer, shape)
+
+
+def with_tensors(predicate: Predicate, indices: Sequence[Array]) -> Array:
+    """As in FlexAttention, the predicate sees scalars, and `torch.vmap` makes it work on many."""
+    torch = sys.modules["torch"]
+
+    def for_one_pair(*pair: Array) -> Array:
+        answer = _call(predicate, pair)
+        if isinstance(answer, bool | np.bool_):
+            return torch.tensor(bool(answer), device="cpu")
+        if not is_tensor(answer):
+            raise _not_boolean(_kind(answer))
+        if answer.dtype != torch.bool:
+            raise _not_boolean(f"a tensor of {answer.dtype}")
+        if answer.dim() > 0:
+            raise ValueError(
+                f"predicate: fn returned shape {tuple(answer.shape)} for one pair. Expected one "
+                f"answer, from elementwise operations {_USAGE}."
+            )
+        return answer
+
+    mapped = for_one_pair
+    for axis in reversed(range(4)):
+        mapped = torch.vmap(mapped, tuple(0 if other == axis else None for other in range(4)))
+    with torch.no_grad():
+        return mapped(*map(torch.from_numpy, indices))
+
+
+def _call(predicate: Predicate, indices: Sequence[Array]) -> Any:
+    try:
+        return predicate(*indices)
+    except (ValueError, RuntimeError) as error:
+        if not any(phrase in str(error) for phrase in _BRANCHING):
+            raise
+        raise TypeError(
+            "predicate: fn branches on its indices, but it gets many at once. In place of if, and, "
+            f"or and not, use &, | and ~, {_USAGE}."
+        ) from error
+
+
+def _kind(answer: object) -> str:
+    return "None" if answer is None else f"a {type(answer).__name__}"
+
+
+def _not_boolean(what: str) -> TypeError:
+    return TypeError(
+        f"predicate: fn returned {what}; expected booleans. Return a comparison, {_USAGE}. "
+        "Numbers to add to the scores go in bias."
+    )

@@ -1,0 +1,41 @@
+"""Reads PyTorch's sparse tensors and SciPy's sparse matrices as lists of entries."""
+
+import sys
+
+from ._arrays import Array, Descriptor, describe, is_tensor
+
+
+def is_sparse(value: object) -> bool:
+    if is_tensor(value):
+        torch = sys.modules["torch"]
+        return getattr(value, "layout", None) in (
+            torch.sparse_coo,
+            torch.sparse_csr,
+            torch.sparse_csc,
+            torch.sparse_bsr,
+            torch.sparse_bsc,
+        )
+    scipy_sparse = sys.modules.get("scipy.sparse")
+    return scipy_sparse is not None and bool(scipy_sparse.issparse(value))
+
+
+def describe_sparse(array: Array) -> tuple[tuple[int, ...], list[Descriptor], Descriptor]:
+    """Returns the shape, the coordinates along each axis, and the values."""
+    if is_tensor(array):
+        if array.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ValueError(
+                "mask is a sparse tensor that requires a gradient, which maskwise doesn't compute "
+                "for sparse tensors. Detach it, or pass a dense one as bias."
+            )
+        if array.dense_dim() > 0:
+            raise ValueError(
+                f"mask is a sparse tensor with {array.dense_dim()} dense axes; expected none. "
+                "Make it with .to_sparse()."
+            )
+        entries = array.detach().to_sparse_coo()
+        coordinates, values = entries._indices(), entries._values()
+    else:
+        entries = array.tocoo()
+        coordinates, values = entries.coords, entries.data
+    axes = [describe(axis, "mask") for axis in coordinates]
+    return tuple(array.shape), axes, describe(values, "mask")
