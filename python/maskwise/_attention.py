@@ -82,11 +82,12 @@ def attention(
         An array of the kind, dtype and layout of ``q``. A query that sees no key gives zeros.
     """
     options = read_options(layout, scale, softcap, dropout)
-    if seed is not None:
+    if seed is not None and type(seed) is not int:  # Reading an int would fix it in a graph.
         seed = read_seed(seed)
     if mask is not None and not isinstance(mask, (Mask, Plan)):
         mask = dense(mask)
     if not is_tensor(q):
+        seed = None if seed is None else read_seed(seed)
         return _numpy.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
     import maskwise.torch._attend as adapter
 

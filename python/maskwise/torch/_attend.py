@@ -8,8 +8,9 @@ from torch import Tensor
 from .._arrays import Array, to_numpy
 from .._masks import Mask
 from .._options import Options
-from .._plan import Plan
-from . import _eager
+from .._plan import Plan, make_plan
+from . import _eager, _traced
+from ._mode import PLAIN_TYPES, is_eager
 
 
 def attend(
@@ -29,12 +30,24 @@ def attend(
             "expected one kind of array."
         )
     if bias is not None and not isinstance(bias, Tensor):
-        bias = torch.tensor(to_numpy(bias, "bias").copy())
+        bias = _to_tensor(bias, "bias")
     if sinks is not None and not isinstance(sinks, Tensor):
-        sinks = torch.tensor(to_numpy(sinks, "sinks").copy())
+        sinks = _to_tensor(sinks, "sinks")
     if torch.is_autocast_enabled("cpu"):
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    return _eager.attend((q, k, v, bias, sinks), mask, options, seed, return_lse)
+    inputs = (q, k, v, bias, sinks)
+    if is_eager() and PLAIN_TYPES.issuperset(map(type, inputs)) and not q.is_meta:
+        return _eager.attend(inputs, mask, options, seed, return_lse)
+    return _traced.attend(inputs, mask, options, seed, return_lse)
+
+
+def plan(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
+    return make_plan(mask, q, k, layout) if is_eager() else _traced.plan(mask, q, k, layout)
+
+
+def _to_tensor(value: Array, argument: str) -> Tensor:
+    compiling = torch.compiler.is_dynamo_compiling()
+    return _traced.to_tensor(value if compiling else to_numpy(value, argument))
 
 
 def _autocast(tensor: Tensor) -> Tensor:

@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .._lowering import Lowered
 from .._masks import Mask
-from .._options import Options
-from .._plan import Plan, lower_argument
-from . import _native
+from .._options import LAYOUTS, Options, row_shape
+from .._plan import Plan, lower_argument, make_plan
+from . import _native, _ops, _traced, _transforms
+from ._learned_masks import is_learned, move_to_bias
+from ._mode import is_eager
 
 
 def attend(
@@ -21,13 +22,18 @@ def attend(
     return_lse: bool,
 ) -> Any:
     if seed is None:
-        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if options[3] > 0 else 0
-    lowered = lower_argument(mask)
+        seed = int(_traced.draw_seed()) if options[3] > 0 else 0
+    else:
+        seed %= 2**64
     if torch.is_grad_enabled():
+        if isinstance(mask, Mask) and mask._arrays and is_learned(mask):
+            mask, bias = move_to_bias(mask, inputs[3])
+            inputs = (*inputs[:3], bias, inputs[4])
         for tensor in inputs:
             if tensor is not None and tensor.requires_grad:
-                return _Attention.apply(*inputs, (mask, lowered, options, seed, return_lse))
-    out, lse, _, _ = _native.forward(inputs, lowered[0], options, seed, return_lse, False)
+                return _Attention.apply(*inputs, (mask, options, seed, return_lse))
+    native, _held = lower_argument(mask, inputs[0])
+    out, lse, _, _ = _native.forward(inputs, native, options, seed, return_lse, False)
     return (out, lse) if return_lse else out
 
 
@@ -40,10 +46,16 @@ class _Attention(torch.autograd.Function):
         v: Tensor,
         bias: Tensor | None,
         sinks: Tensor | None,
-        settings: tuple[Mask | Plan | None, Lowered, Options, int, bool],
+        settings: tuple[Mask | Plan | None, Options, int, bool],
     ) -> Any:
-        mask, (native, ctx.held), ctx.options, ctx.seed, return_lse = settings
+        mask, ctx.options, ctx.seed, return_lse = settings
         inputs = (q, k, v, bias, sinks)
+        # Backward reads float masks where they lie. Those whose changes nothing counts are copied.
+        floats = [x for x in mask._arrays if _is_float(x)] if isinstance(mask, Mask) else []
+        if not all(isinstance(x, Tensor) and not x.is_inference() for x in floats):
+            mask, floats = make_plan(mask, q, k, LAYOUTS[ctx.options[0]]), []
+        ctx.versions = [(x, x._version) for x in floats]
+        native, ctx.held = lower_argument(mask, q)
         out, lse, statistics, ctx.plan = _native.forward(
             inputs, native, ctx.options, ctx.seed, return_lse, True
         )
@@ -54,20 +66,29 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, out_gradient: Tensor | None, lse_gradient: Tensor | None = None) -> Any:
         q, k, v, bias, sinks, out, statistics = ctx.saved_tensors
+        inputs = (q, k, v, bias, sinks)
+        for array, version in ctx.versions:
+            if array._version != version:
+                raise RuntimeError(
+                    f"mask, a float tensor of shape {tuple(array.shape)}, has been modified by an "
+                    "inplace operation since the forward pass, and backward reads it again. "
+                    "Change it after backward, or pass a clone or a Plan."
+                )
         if out_gradient is None:
             out_gradient = out.new_zeros(()).expand_as(out)
-        gradients = _native.backward(
-            (q, k, v, bias, sinks),
-            ctx.plan,
-            ctx.options,
-            ctx.seed,
-            out,
-            statistics,
-            out_gradient,
-            lse_gradient,
-            *ctx.needs_input_grad[3:5],
-        )
-        return *gradients, None
+        upstream = (out, statistics, out_gradient, lse_gradient, *ctx.needs_input_grad[3:5])
+        if is_eager() and not torch.is_grad_enabled():
+            return *_native.backward(inputs, ctx.plan, ctx.options, ctx.seed, *upstream), None
+        # The operator can be mapped and traced, and leaves a node that refuses a second derivative.
+        layout = ctx.options[0]
+        plan = Plan(ctx.plan, (*row_shape(q.shape, layout), row_shape(k.shape, layout)[2]))
+        call = _ops.Call(*_traced.arguments(inputs, plan, ctx.options, ctx.seed))
+        return *_transforms.gradients(call, *upstream), None
+
+
+def _is_float(array: object) -> bool:
+    if isinstance(array, Tensor):
+        return array.is_floating_point()
+    return isinstance(array, np.ndarray) and array.dtype.kind not in "biu"

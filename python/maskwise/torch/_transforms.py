@@ -1,0 +1,122 @@
+"""Teaches autograd and vmap the operators."""
+
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from ._learned_masks import is_learned, move_to_bias
+from ._ops import Call, attention, attention_backward, library
+
+# torch.library.register_autograd fails under torch.func.grad, and drops forward-mode tangents in
+# silence. A single-level function acts as a built-in operator's formula does, once for each nested
+# transform. It takes a closure that runs the operator, and then every tensor that it must watch.
+
+
+class _Formula(_SingleLevelFunction):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(
+            "maskwise has no forward-mode derivative (jvp, jacfwd, hessian). Use reverse mode: "
+            "backward, grad, vjp or jacrev."
+        )
+
+
+class _Attention(_Formula):
+    @staticmethod
+    def forward(ctx: Any, run: Any, call: Call, *tensors: Tensor | None) -> Any:
+        out, lse, statistics = run()
+        ctx.constants = call[7:]
+        ctx.save_for_backward(out, statistics, *tensors)
+        ctx.mark_non_differentiable(statistics)
+        ctx.set_materialize_grads(False)
+        return out, lse, statistics
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        out, statistics, *tensors = ctx.saved_tensors
+        call = Call._make((*tensors[:6], tensors[6:], *ctx.constants))
+        found = gradients(call, out, statistics, *upstream[:2], *ctx.needs_input_grad[5:7])
+        return None, None, *found, *[None] * (len(tensors) - len(found))
+
+
+class _AttentionBackward(_Formula):
+    @staticmethod
+    def forward(ctx: Any, run: Any, *tensors: Tensor | None) -> Any:
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> NoReturn:
+        raise NotImplementedError(
+            "maskwise has no double backward: its gradients can't be differentiated again. For "
+            "second derivatives, use PyTorch's attention under sdpa_kernel(SDPBackend.MATH)."
+        )
+
+
+def gradients(call: Call, out: Tensor, statistics: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    """Those of q, k, v, bias and sinks. Either gradient that arrives may be None."""
+    out_gradient, lse_gradient, for_bias, for_sinks = rest
+    if out_gradient is None:
+        out_gradient = out.new_zeros(()).expand_as(out)
+    dq, dk, dv, dbias, dsinks = attention_backward(
+        out, statistics, out_gradient, lse_gradient, for_bias, for_sinks, *call
+    )
+    return dq, dk, dv, dbias if for_bias else None, dsinks if for_sinks else None
+
+
+def _record_forward(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+    call = Call(*arguments)
+    if is_learned(call.mask):  # Only here is that known: vmap hides requires_grad.
+        rest, bias = move_to_bias(call.mask, call.bias)
+        steps, arrays = ("", ()) if rest is None else (rest._steps, rest._arrays)
+        return attention(*call._replace(bias=bias, steps=steps, arrays=arrays))
+    run = _below_autograd(attention, keys, arguments)
+    with enable_single_level_autograd_function():
+        return _Attention.apply(run, call, *call[:6], *call.arrays)
+
+
+def _record_backward(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+    run = _below_autograd(attention_backward, keys, arguments)
+    with enable_single_level_autograd_function():
+        return _AttentionBackward.apply(run, *[x for x in arguments if isinstance(x, Tensor)])
+
+
+def _below_autograd(operator: Any, keys: torch.DispatchKeySet, arguments: tuple[Any, ...]) -> Any:
+    """A function's forward turns both modes of AD off, but outer transforms still need them."""
+    reverse_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def run() -> Any:
+        with (
+            torch.set_grad_enabled(reverse_mode),
+            forward_ad._set_fwd_grad_enabled(forward_mode),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    return run
+
+
+def _map(operator: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> Any:
+    """One call for each sample: masks, plans and dropout all count on the sample's own batch."""
+    if info.batch_size == 0:
+        raise ValueError("maskwise can't vmap over an axis of size 0; expected 1 sample or more.")
+    results = [operator(*_sample(arguments, axes, index)) for index in range(info.batch_size)]
+    stacked = tuple(torch.stack(samples) for samples in zip(*results, strict=True))
+    return stacked, (0,) * len(stacked)
+
+
+def _sample(value: Any, axis: Any, index: int) -> Any:
+    if axis is None:
+        return value
+    if isinstance(value, Tensor):
+        return value.select(axis, index)
+    return [_sample(*pair, index) for pair in zip(value, axis, strict=True)]
+
+
+for _operator, _record in ((attention, _record_forward), (attention_backward, _record_backward)):
+    library.impl(_operator, _record, "Autograd", with_keyset=True)
+    torch.library.register_vmap(_operator, partial(_map, _operator), lib=library)
