@@ -1,0 +1,107 @@
+// Plans own their data and serve many threads; explain reports what a mask saves.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "support/each_set.h"
+#include "support/random_calls.h"
+#include "support/random_masks.h"
+#include "support/reference.h"
+#include "support/short_floats.h"
+
+namespace maskwise::test {
+namespace {
+
+using Plans = EachSet;
+using Explain = EachSet;
+INSTANTIATE_TEST_SUITE_P(Sets, Plans, EachSet::sets(), EachSet::set_name);
+INSTANTIATE_TEST_SUITE_P(Sets, Explain, EachSet::sets(), EachSet::set_name);
+
+TEST_P(Plans, OutliveTheArraysTheyWereMadeFrom) {
+  Call call = make_call({.shape = {2, 2, 40, 40}});
+  Random random(1);
+  call.spec = scattered_mask(random, call.shape, 0.5);
+  Array biases(DType::kFloat16, {1, 2, 40, 40});
+  biases.fill([&](const Axes&) { return random.uniform(-2, 2); });
+  call.float_mask = biases;
+  const Reference reference(call);
+  const Plan planned = plan(call.mask(), call.shape, call.options.runtime);
+  EXPECT_EQ(planned.shape(), call.shape);
+
+  biases.fill([](const Axes&) { return kNaN; });
+  biases = {};
+  call.float_mask.reset();
+  call.spec = {};
+  EXPECT_EQ(reference.mistakes(run(call, planned)), "");
+}
+
+TEST_P(Plans, AreNotRememberedByAnArraysAddress) {
+  Call call = make_call({.shape = {1, 1, 20, 20}});
+  Array array(DType::kBool, axes_of(call.shape));
+  call.spec = dense_spec(array);
+  for (const Index period : {2, 3}) {
+    array.fill([=](const Axes& pair) { return (pair[2] + pair[3]) % period == 0; });
+    EXPECT_EQ(Reference(call).mistakes(run(call)), "");
+  }
+}
+
+TEST_P(Plans, ServeSeveralThreadsAtOnce) {
+  Call call = make_call({.shape = {1, 2, 130, 130}, .head_size = 16});
+  Random random(2);
+  call.spec = causal_spec() & scattered_mask(random, call.shape, 0.6);
+  call.options.runtime.threads = 3;
+  const Plan shared = plan(call.mask(), call.shape, call.options.runtime);
+
+  std::vector<std::vector<Results>> results(4);
+  std::vector<std::thread> threads;
+  threads.reserve(results.size());
+  for (std::vector<Results>& own : results) {
+    threads.emplace_back([&] {
+      for (int repeat = 0; repeat < 3; ++repeat) own.push_back(run(call, shared));
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+
+  const Results alone = run(call, shared);
+  EXPECT_EQ(Reference(call).mistakes(alone), "");
+  for (const std::vector<Results>& own : results) {
+    for (const Results& result : own) EXPECT_EQ(result.bits(), alone.bits());
+  }
+}
+
+TEST_P(Explain, CountsTheVisiblePairs) {
+  Random random(3);
+  for (int round = 0; round < 40; ++round) {
+    Dimensions dimensions = random_dimensions(random);
+    dimensions.head_size = dimensions.value_size = 4;
+    Call call = random_call(random, dimensions, random_mask(random, dimensions.shape, 1));
+    call.options.runtime.instruction_set = GetParam();
+    const std::vector<double> offsets = score_offsets(call);
+    const auto hidden = static_cast<double>(std::ranges::count(offsets, -kInfinity));
+    const Explanation explanation = explain(call.inputs(), call.mask(), call.options);
+    EXPECT_NEAR(explanation.visible, 1 - (hidden / static_cast<double>(offsets.size())), 1e-12)
+        << describe(call);
+    EXPECT_GE(explanation.computed, explanation.visible) << describe(call);
+  }
+}
+
+TEST_P(Explain, NamesTheKernelAndTheWorkThatIsSkipped) {
+  const Call call = make_call({.shape = {1, 1, 1024, 1024}, .head_size = 64});
+  const auto explained = [&](const Mask& mask) {
+    return explain(call.inputs(), mask, call.options);
+  };
+  const std::string device = "cpu " + std::string(name(GetParam()));
+  EXPECT_EQ(explained({}).kernel, device + " tiled");
+  EXPECT_EQ(explained({}).computed, 1);
+  EXPECT_LT(explained(causal()).computed, 0.6);
+  EXPECT_LT(explained(window(32, 0)).computed, 0.15);
+
+  Random random(4);
+  const Explanation sparse = explained(scattered_mask(random, call.shape, 0.002).mask());
+  EXPECT_EQ(sparse.kernel, device + " sparse");
+  EXPECT_LT(sparse.computed, 0.01);
+}
+
+}  // namespace
+}  // namespace maskwise::test

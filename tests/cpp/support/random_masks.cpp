@@ -1,0 +1,195 @@
+// One generator for each kind of mask, with index arguments of every width and stride.
+#include "support/random_masks.h"
+
+#include <algorithm>
+#include <string>
+
+#include "support/short_floats.h"
+
+namespace maskwise::test {
+namespace {
+
+using enum DType;
+
+/// Holds every number from -1 to `largest` if `is_signed`, and from 0 otherwise.
+DType random_integer_type(Random& random, Index largest, bool is_signed = false) {
+  if (largest < 128 && random.chance(0.3)) return is_signed || random.chance(0.5) ? kInt8 : kUInt8;
+  if (is_signed || random.chance(0.5)) return random.pick({kInt16, kInt32, kInt64});
+  return random.pick({kUInt16, kUInt32, kUInt64});
+}
+
+Index one_or(Random& random, Index size) { return random.chance(0.3) ? 1 : size; }
+
+/// One number up to `largest` for each batch row, or one for all.
+Array random_lengths(Random& random, Index batch, Index largest) {
+  const DType dtype = random_integer_type(random, largest);
+  const Axes shape = {1, 1, 1, one_or(random, batch)};
+  Array lengths(dtype, shape, random_storage(random, true));
+  lengths.fill([&](const Axes&) {
+    return random.chance(0.2) ? random.pick<Index>({0, largest}) : random.between(0, largest);
+  });
+  return lengths;
+}
+
+Index number(const Array& array, Index row, Index entry) {
+  return static_cast<Index>(array.get({0, 0, row, entry}));
+}
+
+Align random_align(Random& random) { return random.pick({Align::kTopLeft, Align::kBottomRight}); }
+
+MaskSpec random_window(Random& random, const Shape& shape) {
+  const auto reach = [&]() -> std::optional<Index> {
+    if (random.chance(0.2)) return {};
+    return random.between(0, random.pick<Index>({0, 5, 40, shape.keys}));
+  };
+  const auto left = reach();
+  const auto right = reach();
+  return window_spec(left, right, random_align(random));
+}
+
+MaskSpec random_prefix(Random& random, const Shape& shape) {
+  const Array lengths = random_lengths(random, shape.batch, (shape.keys / 2) + 2);
+  return MaskSpec::of_places(prefix(lengths.short_view()), "prefix",
+                             [=](Index batch, const Place&, const Place& key) {
+                               return key.position < number(lengths, 0, batch);
+                             });
+}
+
+MaskSpec random_padding(Random& random, const Shape& shape) {
+  const Array keys = random_lengths(random, shape.batch, shape.keys);
+  const Array queries = random_lengths(random, shape.batch, shape.queries);
+  const bool pads_queries = random.chance(0.5);
+  return MaskSpec::of_sequences(
+      pads_queries ? padding(keys.short_view(), queries.short_view()) : padding(keys.short_view()),
+      "padding", [=](bool is_key, Index batch, Index token) {
+        if (!is_key && !pads_queries) return 0;
+        return token < number(is_key ? keys : queries, 0, batch) ? 0 : -1;
+      });
+}
+
+/// Runs of a few ids, which may come back later in the row.
+Array random_ids(Random& random, Index batch, Index tokens) {
+  const DType dtype = random_integer_type(random, 4, true);
+  const Axes shape = {1, 1, one_or(random, batch), tokens};
+  Array ids(dtype, shape, random_storage(random, false));
+  const double change = random.pick({0.02, 0.1, 0.9});
+  Index id = 0;
+  ids.fill([&](const Axes&) { return id = random.chance(change) ? random.between(-1, 4) : id; });
+  return ids;
+}
+
+MaskSpec random_documents(Random& random, const Shape& shape) {
+  const Array ids = random_ids(random, shape.batch, shape.queries);
+  const bool shared = shape.queries == shape.keys && random.chance(0.7);
+  const Array key_ids = shared ? ids : random_ids(random, shape.batch, shape.keys);
+  return MaskSpec::of_sequences(
+      shared ? documents(ids.short_view(1)) : documents(ids.short_view(1), key_ids.short_view(1)),
+      "documents", [=](bool is_key, Index batch, Index token) {
+        return number(is_key ? key_ids : ids, batch, token);
+      });
+}
+
+struct Slots {
+  std::vector<Index> offsets;
+  std::vector<Index> lengths;
+};
+
+Slots random_slots(Random& random, Index sequences, Index tokens, bool has_gaps) {
+  Slots slots;
+  for (Index entry = 0; entry <= sequences; ++entry) {
+    slots.offsets.push_back(random.between(0, tokens));
+  }
+  std::ranges::sort(slots.offsets);
+  if (random.chance(0.8)) slots.offsets.front() = 0;
+  if (random.chance(0.7)) slots.offsets.back() = tokens;
+  for (Index slot = 0; slot < sequences; ++slot) {
+    const Index size = slots.offsets[slot + 1] - slots.offsets[slot];
+    slots.lengths.push_back(has_gaps ? random.between(size / 2, size) : size);
+  }
+  return slots;
+}
+
+MaskSpec random_ragged(Random& random, const Shape& shape) {
+  const Index sequences = random.between(1, 6);
+  const bool has_gaps = random.chance(0.5);
+  const bool shared = shape.queries <= shape.keys && random.chance(0.5);
+  const Slots queries = random_slots(random, sequences, shape.queries, has_gaps);
+  const Slots keys = shared ? queries : random_slots(random, sequences, shape.keys, has_gaps);
+  const auto given = [](bool is_given, const std::vector<Index>& list) {
+    return is_given ? std::optional<Indices>(list) : std::nullopt;
+  };
+  return MaskSpec::of_sequences(
+      ragged(queries.offsets, given(!shared, keys.offsets), given(has_gaps, queries.lengths),
+             given(has_gaps && !shared, keys.lengths)),
+      "ragged", [=](bool is_key, Index, Index token) -> Index {
+        const Slots& slots = is_key ? keys : queries;
+        for (Index slot = 0; slot < sequences; ++slot) {
+          const Index position = token - slots.offsets[slot];
+          if (position >= 0 && position < slots.lengths[slot]) return slot;
+        }
+        return -1;
+      });
+}
+
+/// Scattered pairs or blocks, from nearly none to nearly all.
+MaskSpec random_dense(Random& random, const Shape& shape) {
+  const bool is_float = random.chance(0.3);
+  DType dtype = kBool;
+  if (is_float || random.chance(0.4)) {
+    dtype = is_float ? random_float_type(random) : random_integer_type(random, 3);
+  }
+  Array array = random_score_array(random, dtype, shape);
+  const double density = random.pick({0.005, 0.03, 0.2, 0.5, 0.97});
+  const auto block = random.pick<Index>({1, 1, 1, 7, 32});
+  Array blocks(kBool, {1, array.shape()[1], (shape.queries / block) + 1, (shape.keys / block) + 1});
+  blocks.fill([&](const Axes&) { return random.chance(density); });
+  array.fill([&](const Axes& pair) -> double {
+    const bool shown = block == 1 ? random.chance(density)
+                                  : blocks.get({0, pair[1], pair[2] / block, pair[3] / block}) != 0;
+    if (is_float) return shown ? 0 : -kInfinity;
+    return shown ? static_cast<double>(random.between(1, dtype == kBool ? 1 : 3)) : 0;
+  });
+  return dense_spec(array);
+}
+
+MaskSpec random_causal(Random& random, const Shape& /*shape*/) {
+  return causal_spec(random_align(random));
+}
+
+MaskSpec random_leaf(Random& random, const Shape& shape) {
+  return random.pick({random_causal, random_window, random_prefix, random_padding, random_documents,
+                      random_ragged, random_dense, random_dense})(random, shape);
+}
+
+}  // namespace
+
+DType random_float_type(Random& random) {
+  return random.pick({kFloat32, kFloat32, kFloat64, kBFloat16, kFloat16});
+}
+
+Array random_score_array(Random& random, DType dtype, const Shape& shape) {
+  const Axes sizes = {one_or(random, shape.batch), one_or(random, shape.heads),
+                      one_or(random, shape.queries), random.chance(0.1) ? 1 : shape.keys};
+  return {dtype, sizes, random_storage(random, true)};
+}
+
+MaskSpec random_mask(Random& random, const Shape& shape, int depth) {
+  if (depth == 0) return random_leaf(random, shape);
+  MaskSpec mask;
+  if (random.chance(0.25)) {
+    mask = random_leaf(random, shape);
+  } else {
+    const MaskSpec first = random_mask(random, shape, depth - 1);
+    const MaskSpec second = random_mask(random, shape, depth - 1);
+    mask = random.chance(0.6) ? first & second : first | second;
+  }
+  return random.chance(0.2) ? ~mask : mask;
+}
+
+MaskSpec scattered_mask(Random& random, const Shape& shape, double density) {
+  Array array(kBool, axes_of(shape));
+  array.fill([&](const Axes&) { return random.chance(density); });
+  return dense_spec(array);
+}
+
+}  // namespace maskwise::test
