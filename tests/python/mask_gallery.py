@@ -43,3 +43,18 @@ GALLERY = {
     "finfo.min": Dense(_floats(_holes, np.finfo(np.float32).min)),
     "bias with holes": Dense(_floats(_random(0.7), -np.inf, _rng.standard_normal(SHAPE[2:]))),
 }
+
+PATHS = ("tiled", "sparse", "tiled+sparse")
+
+
+def mask_for_path(path, shape):
+    """Far from where the kernels break even: a row sees nine keys in ten, or two far apart.
+
+    Lk should be even and in the hundreds, and Lq a multiple of 32, so that each kind of row fills
+    whole strips.
+    """
+    rng, (queries, keys) = np.random.default_rng(0), shape[2:]
+    crowded = rng.random(shape) < 0.9
+    lonely = (np.arange(keys) - rng.integers(0, keys, (*shape[:3], 1))) % (keys // 2) == 0
+    crowded_rows = {"tiled": queries, "sparse": 0, "tiled+sparse": queries // 2}[path]
+    return Dense(np.where(np.arange(queries)[:, None] < crowded_rows, crowded, lonely))

@@ -173,6 +173,40 @@ class Dense(Spec):
 
 
 @dataclass
+class Sparse(Dense):
+    """`array` says what `matrix` means: where that stores nothing, it holds False or -inf."""
+
+    matrix: Any
+
+    def build(self):
+        return mw.dense(self.matrix)
+
+
+@dataclass
+class Select(Spec):
+    indices: Any
+
+    def build(self):
+        return mw.select(self.indices)
+
+    def visible(self, scope):
+        return (np.asarray(self.indices)[..., None] == np.arange(scope.shape[3])).any(-2)
+
+
+@dataclass
+class Predicate(Spec):
+    """`function` has to work on the indices of both NumPy and PyTorch."""
+
+    function: Any
+
+    def build(self):
+        return mw.predicate(self.function)
+
+    def visible(self, scope):
+        return self.function(*np.indices(scope.shape, sparse=True))
+
+
+@dataclass
 class All(Spec):
     operands: tuple
 

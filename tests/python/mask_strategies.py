@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from calls import DTYPES
 from mask_specs import Causal, Dense, Documents, Padding, Prefix, Ragged, Window
+from mask_spellings import as_indices, as_predicate, as_sparse, as_sparse_zeros
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 alignments = st.sampled_from(["top_left", "bottom_right"])
@@ -120,20 +121,34 @@ def arrays(draw, shape):
     return Dense(array if array.dtype == torch.bfloat16 or draw(st.booleans()) else array.numpy())
 
 
-LEAVES = (causals, windows, arrays, documents, raggeds, paddings, prefixes)
+@st.composite
+def listings(draw, shape):
+    """Indices, sparse tensors and predicates."""
+    shown = draw(patterns(shape))
+    shown = np.broadcast_to(shown, (*shown.shape[:-2], *shape[2:]))
+    spell = draw(st.sampled_from([as_indices, as_sparse, as_sparse_zeros, as_predicate]))
+    return spell(shown.copy())
+
+
+STRUCTURES = (causals, windows, documents, raggeds, paddings, prefixes)
+LEAVES = (*STRUCTURES, arrays, listings)
 
 
 @st.composite
-def masks(draw, shape, depth=3):
+def masks(draw, shape, depth=3, leaves=LEAVES):
     """Expressions for scores of this shape, which is (B, H, Lq, Lk)."""
     operator = draw(st.sampled_from(["", "&", "&", "|", "|", "~", ""])) if depth else ""
     if not operator:
-        return draw(draw(st.sampled_from(LEAVES))(shape))
-    first = draw(masks(shape, depth - 1))
+        return draw(draw(st.sampled_from(leaves))(shape))
+    first = draw(masks(shape, depth - 1, leaves))
     if operator == "~":
         return ~first
-    second = draw(masks(shape, depth - 1))
+    second = draw(masks(shape, depth - 1, leaves))
     return first & second if operator == "&" else first | second
+
+
+def structures(shape):
+    return masks(shape, leaves=STRUCTURES)
 
 
 def _lengths(batch, most):

@@ -40,7 +40,9 @@ class Oracle:
             level.where(~self.absorbed & (level < 2.0**60), 0)
         )
         self.exact, self.weights = self._math(torch.float64)
-        self.plain = self.exact if call.dtype == torch.float64 else self._math(call.dtype)[0]
+        self.plain = dict(self.exact) if call.dtype == torch.float64 else self._math(call.dtype)[0]
+        for name, x in call.differentiable().items():
+            self.plain["d" + name] = self.plain["d" + name].to(x.dtype)
 
     def check(self, results):
         for name, result in results.items():
@@ -143,8 +145,7 @@ class Oracle:
             outputs, upstream = [out, lse], [*upstream, call.lse_gradient.to(wide)]
         gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
         results = {"out": rounded(out.detach()), "lse": lse.detach()}
-        for (name, x), gradient in zip(call.differentiable().items(), gradients, strict=True):
-            results["d" + name] = gradient if dtype == torch.float64 else gradient.to(x.dtype)
+        results |= {"d" + name: x for name, x in zip(leaves, gradients, strict=True)}
         return results, weights.detach()
 
 

@@ -1,6 +1,7 @@
 """Which entries of a float mask or bias hide their pair, and what the others add."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -76,7 +77,9 @@ def test_the_rule_applies_to_the_sum_of_masks():
     second = Dense(torch.tensor([0, -5000, 1e4, 1], dtype=torch.float64))
     call = make_call((1, 1, 2, 4, 8), first & second, dtype=torch.float64)
     assert visible_keys(call) == 3
-    check(call)
+    # Adding -1e4 and then 1e4 to a score rounds it at that size.
+    summed = check(replace(call, mask=Dense(first.array + second.array)))
+    assert_close(run(call), summed, rtol=0, atol=8 * 1e4 * 2**-52)
 
 
 @pytest.mark.parametrize("hidden", [-math.inf, -1e9])

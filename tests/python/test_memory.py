@@ -15,7 +15,8 @@ SETUP = """
     import maskwise as mw
 
     def mebibytes(field):
-        return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+        status = Path("/proc/self/status").read_text()
+        return int(re.search(field + r":\\s*(\\d+)", status)[1]) / 1024
 """
 
 # One bit for each pair of 93,600 tokens would take 1,044 MiB. An input takes 3 MiB.
@@ -56,6 +57,68 @@ LINEAR = """
 @pytest.mark.usefixtures("isa")
 def test_93600_tokens_take_linear_memory():
     assert run_script(SETUP, LINEAR) == "10"
+
+
+LISTED = """
+    import scipy.sparse
+    import torch
+
+    length, rng = 93_600, np.random.default_rng(0)
+    keys = rng.integers(0, length, (length, 4))
+    pairs = np.stack([np.arange(length).repeat(4), keys.ravel()])
+    floats = scipy.sparse.coo_array((rng.random(keys.size, np.float32), pairs), (length, length))
+    tensor = torch.sparse_coo_tensor(pairs, torch.ones(keys.size, dtype=bool), floats.shape)
+    cases = {
+        "select": mw.select(keys),
+        "select or a window": mw.select(keys) | mw.window(16, 0),
+        "select and causal": mw.select(keys) & mw.causal(),
+        "a window without the selected": ~mw.select(keys) & mw.window(16, 0),
+        "SciPy floats": floats,
+        "SciPy floats or a window": mw.dense(floats.tocsc()) | mw.window(16, 0),
+        "COO": tensor,
+        "CSR": tensor.to_sparse_csr(),
+    }
+    x = torch.randn(1, 1, length, 4, requires_grad=True)
+    mw.attention(x[:, :, :8], x[:, :, :8], x[:, :, :8]).sum().backward()
+    before = mebibytes("VmRSS")
+    for name, mask in cases.items():
+        mw.attention(x, x, x, mask).sum().backward()
+        growth = mebibytes("VmHWM") - before
+        assert growth < 200, f"{name} took {growth:.0f} MiB"
+    print(len(cases))
+"""
+
+
+def test_indices_and_sparse_matrices_take_linear_memory():
+    assert run_script(SETUP, LISTED) == "8"
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_predicate_is_evaluated_in_strips(framework):
+    """A byte for each pair would take 549 MiB, and a bit 69."""
+    script = f"""
+        import {framework} as framework
+
+        x = framework.ones((1, 1, 24_000, 4), dtype=framework.float32)
+        mask = mw.predicate(lambda b, h, i, j: (j <= i) & (j > i - 16))
+        mw.attention(x[:, :, :8], x[:, :, :8], x[:, :, :8], mask)
+        before = mebibytes("VmRSS")
+        mw.attention(x, x, x, mask)
+        print(mebibytes("VmHWM") - before)
+    """
+    assert float(run_script(SETUP, script)) < 60
+
+
+def test_a_long_mask_is_explained_and_plotted_in_linear_memory():
+    script = """
+        x = np.ones((1, 1, 93_600, 4), np.float32)
+        mw.explain(x[:, :, :8], x[:, :, :8], x[:, :, :8]).plot()
+        before = mebibytes("VmRSS")
+        found = mw.explain(x, x, x, mw.window(16, 0))
+        str(found), found.plot()
+        print(mebibytes("VmHWM") - before)
+    """
+    assert float(run_script(SETUP, script)) < 200
 
 
 def test_no_layout_copies_its_input():

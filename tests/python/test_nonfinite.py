@@ -23,7 +23,7 @@ def poison_what_is_hidden(call, poison):
     visible = torch.tensor(evaluate(call.mask, call.shape, call.bias)[0])
     empty = ~visible.any(-1)
     seen = visible.any(2).unflatten(1, (-1, call.group)).any(2)[..., None]
-    changes = {name: empty[..., None] for name in ("q", "out_gradient")}
+    changes = dict.fromkeys(("q", "out_gradient"), empty[..., None])
     changes |= {name: seen.sum_to_size(*getattr(call, name).shape[:3], 1) == 0 for name in "kv"}
     if call.bias is not None:
         changes["bias"] = visible.sum_to_size(call.bias.shape) == 0

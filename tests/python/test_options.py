@@ -49,7 +49,9 @@ def test_one_head_shared_among_threads(threads, queries, keys):
 
 
 def test_a_row_that_sees_nothing_ignores_its_sink():
-    call = make_call((2, 2, 5, 5, 8), Padding([0, 5]), sinks=normal(2), lse_gradient=normal(2, 2, 5))
+    call = make_call(
+        (2, 2, 5, 5, 8), Padding([0, 5]), sinks=normal(2), lse_gradient=normal(2, 2, 5)
+    )
     assert (check(call)["lse"][0] == -math.inf).all()
 
 

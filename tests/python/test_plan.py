@@ -54,7 +54,9 @@ def test_a_bias_leaves_no_trace_in_a_plan():
     assert torch.equal(mw.attention(x, x, x, plan), mw.attention(x, x, x, mw.causal()))
 
 
-@pytest.mark.parametrize("shape", [(3, 2, 5, 7), (1, 2, 5, 7), (2, 4, 5, 7), (2, 2, 4, 7), (2, 2, 5, 8)])
+@pytest.mark.parametrize(
+    "shape", [(3, 2, 5, 7), (1, 2, 5, 7), (2, 4, 5, 7), (2, 2, 4, 7), (2, 2, 5, 8)]
+)
 def test_a_plan_refuses_another_shape(shape):
     planned, other = make_call((2, 2, 5, 7, 8)), make_call((*shape, 8))
     plan = mw.plan(mw.causal(), planned.q, planned.k)

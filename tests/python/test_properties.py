@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from call_strategies import LONG, SHORT, calls, shapes
-from calls import assert_identical, check, explain, make_call, path, run, run_numpy
+from calls import assert_identical, check, explain, make_call, run, run_numpy
 from effort import examples
-from mask_specs import Dense, evaluate
-from mask_strategies import generators, masks
+from mask_specs import evaluate
+from mask_strategies import masks
 from oracle import Oracle
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -43,24 +43,6 @@ def test_decoding(call):
 @examples(15)
 @given(calls(shapes(SHORT, SHORT), head_sizes=st.sampled_from([128, 129, 256, 513, 1024, 4096])))
 def test_wide_heads(call):
-    check(call)
-
-
-@pytest.mark.parametrize("wanted", ["tiled", "sparse", "tiled+sparse"])
-@examples(25)
-@given(data=st.data())
-def test_each_path(wanted, data):
-    @st.composite
-    def arrays(draw, shape):
-        """The first rows are dense with holes, and the others see about two keys each."""
-        queries, keys = shape[2:]
-        dense_rows = {"tiled": queries, "sparse": 0, "tiled+sparse": queries // 2}[wanted]
-        density = np.where(np.arange(queries) < dense_rows, 0.8, 2 / keys)
-        return Dense(draw(generators).random((queries, keys)) < density[:, None])
-
-    sizes = shapes(st.sampled_from([64, 144, 272]), st.integers(200, 400), most_pairs=150_000)
-    call = data.draw(calls(sizes, arrays))
-    assume(path(call) == wanted)  # Hypothesis fails a test that can't meet its assumption.
     check(call)
 
 
