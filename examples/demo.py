@@ -26,7 +26,7 @@ def read_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--text", type=Path, help="your own prose: a paragraph a line, or blank lines between them")
-    add("--steps", type=int, default=4, help="training steps, of one row each (default: 4)")
+    add("--steps", type=int, default=3, help="training steps, of one row each (default: 3)")
     add("--row-tokens", type=int, default=LONGEST_ROW, help="a row's length (default: 1024)")
     arguments = parser.parse_args(argv)
     if arguments.steps < 1:
