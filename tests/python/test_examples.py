@@ -1,0 +1,34 @@
+"""The short examples run to their end, which they reach only if the outputs agree."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    import timing
+
+    best = timing.best_milliseconds
+    monkeypatch.setattr(timing, "best_milliseconds", lambda *calls, rounds: best(*calls, rounds=1))
+
+    def run(name):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_whisper_padding(run_example):
+    rows = [line.split() for line in run_example("whisper_padding.py").splitlines()]
+    assert [row[0] for row in rows if "ms" in row] == ["unmasked", "masked"]
+
+
+def test_sparse_mask(run_example):
+    few, many = run_example("sparse_mask.py").split("90% of the mask set")
+    assert "sparse" in few
+    assert "tiled" in many
