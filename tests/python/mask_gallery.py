@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mask_specs import Causal, Dense, Documents, Padding, Prefix, Ragged, Window
+from mask_specs import Causal, Dense, Documents, Padding, Predicate, Prefix, Ragged, Select, Window
+from mask_spellings import as_sparse
 
 SHAPE = (2, 2, 70, 130)  # B, H, Lq, Lk
 
@@ -37,6 +38,9 @@ GALLERY = {
     "dense bool": Dense(_random(0.8)),
     "sparse bool": Dense(_random(0.02)),
     "both densities": Dense(_random(np.where(_i < 32, 0.8, 0.02))),
+    "indices": Select(np.where(_i % 9 != 4, _rng.integers(-9, 60, (70, 6)) * 2, -1)),
+    "sparse tensor": as_sparse(_random(0.1)),
+    "predicate": Predicate(lambda b, h, i, j: ((i + j) % 3 == 0) & (i != 9) & (j < 120)),
     "integers": Dense(_random(0.5).astype(np.int32)),
     "-inf": Dense(_floats(_random(0.7), -np.inf)),
     "-1e4": Dense(_floats(_holes, -1e4)),

@@ -282,7 +282,10 @@ def _near_top(values, otherwise_visible):
 
 
 def _ranks(labels):
-    return np.tril(labels[:, :, None] == labels[:, None, :], -1).sum(-1)
+    ranks = np.zeros(labels.shape, int)
+    for label in np.unique(labels):
+        ranks += (labels == label) * (np.cumsum(labels == label, 1) - 1)
+    return ranks
 
 
 def _slots(tokens, offsets, lengths):

@@ -9,7 +9,7 @@ import torch
 import maskwise as mw
 from calls import DTYPES, LAYOUTS, make_call, path, run
 from dropout_pattern import kept_pairs
-from mask_gallery import GALLERY, SHAPE
+from mask_gallery import GALLERY, PATHS, SHAPE, mask_for_path
 from mask_specs import evaluate
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -44,14 +44,19 @@ def test_every_thread_count_keeps_the_same_pairs(threads, shape):
     np.testing.assert_array_equal(kept_by(call), kept_pairs(3, 0.4, shape))
 
 
-def test_every_kernel_keeps_the_same_pairs():
-    paths = set()
+@pytest.mark.parametrize("wanted", PATHS)
+def test_every_kernel_keeps_the_same_pairs(wanted):
+    shape = (2, 2, 32, 600)
+    call = revealing_call(shape, mask_for_path(wanted, shape), dropout=0.4, seed=3)
+    assert path(call) == wanted
+    np.testing.assert_array_equal(kept_by(call), kept_pairs(3, 0.4, shape) & call.mask.array)
+
+
+def test_every_mask_keeps_the_same_pairs():
     for mask in GALLERY.values():
         call = revealing_call(SHAPE, mask, dropout=0.4, seed=3)
         expected = kept_pairs(3, 0.4, SHAPE) & evaluate(mask, SHAPE)[0]
         np.testing.assert_array_equal(kept_by(call), expected)
-        paths.add(path(call))
-    assert paths == {"tiled", "sparse", "tiled+sparse"}
 
 
 @pytest.mark.parametrize("seed", [0, 2**32, 2**63, 2**64 - 1, -1, np.int32(5)])

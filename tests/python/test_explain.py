@@ -141,7 +141,7 @@ def test_the_log_has_one_line_for_each_new_kind_of_call(monkeypatch):
     assert not done.stdout
 
 
-def test_training_steps_are_logged_once(monkeypatch):
+def test_each_pass_of_training_is_logged_once(monkeypatch):
     monkeypatch.setenv("MASKWISE_LOG", "1")
     done = run_process("""
         import torch
@@ -151,7 +151,7 @@ def test_training_steps_are_logged_once(monkeypatch):
             x = torch.randn(1, 2, 64, 8, requires_grad=True)
             mw.attention(x, x, x, mw.causal(), dropout=0.1).sum().backward()
     """)
-    assert done.stderr.count("maskwise") == 1, done.stderr
+    assert [line.split()[1] for line in done.stderr.splitlines()] == ["forward", "backward"]
 
 
 @pytest.mark.parametrize("value", [None, "", "0"])

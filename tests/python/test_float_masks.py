@@ -56,6 +56,15 @@ def test_the_top_is_that_of_the_otherwise_visible_keys(dtype, value):
     assert check(call)["out"].any(-1).all()
 
 
+def test_a_row_of_float64s_too_low_for_float32_gives_the_mean():
+    array = torch.zeros(6, 40, dtype=torch.float64)
+    array[2] = torch.finfo(torch.float64).min
+    call = make_call((1, 2, 6, 40, 8), Dense(array))
+    results = run(call)
+    assert_close(results["out"][:, :, 2], call.v.mean(2))
+    assert all(x.isfinite().all() for x in results.values())
+
+
 @pytest.mark.parametrize("planned", [False, True], ids=["Mask", "Plan"])
 @pytest.mark.parametrize(
     ("mask", "bias", "keys"),

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from call_strategies import calls, shapes
 from calls import check, make_call, normal, path, run
 from effort import examples
-from mask_gallery import GALLERY, SHAPE
+from mask_gallery import GALLERY, PATHS, SHAPE, mask_for_path
 from mask_specs import Causal, Dense, evaluate
 from oracle import Oracle
 
@@ -41,9 +42,15 @@ def any_floats(mask):
     return any(isinstance(operand, Dense) and operand.is_float() for operand in operands)
 
 
-def test_the_gallery_reaches_every_path():
-    paths = {path(make_call((*SHAPE, 8), mask)) for mask in GALLERY.values()}
-    assert paths == {"tiled", "sparse", "tiled+sparse"}
+@pytest.mark.parametrize("wanted", PATHS)
+def test_every_kernel_keeps_nan_to_the_pairs_that_see_it(wanted):
+    shape = (1, 1, 32, 600)
+    shown = mask_for_path(wanted, shape).array & (np.arange(600) % 300 != 7)
+    call = make_call((*shape, 4), Dense(shown), bias=normal(32, 600), dropout=0.2)
+    assert path(call) == wanted
+    Oracle(call).check(run(poison_what_is_hidden(call, math.nan)))
+    call.k[:, :, shown[0, 0, -1].argmax()] = call.v[:, :, shown[0, 0, 0].argmax()] = math.nan
+    check(replace(call, dropout=0.0))
 
 
 @every_mask

@@ -60,6 +60,24 @@ def test_extreme_sinks(sink):
     check(make_call((1, 2, 20, 20, 8), Causal(), sinks=torch.tensor([sink, 0.0])))
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"softcap": 1e-30},
+        {"softcap": 1e4},
+        {"softcap": 1e30},
+        {"scale": 1e-42},
+        {"scale": 1e4},
+        {"dropout": 1e-12},
+        {"dropout": 1 - 1e-12},
+    ],
+    ids=str,
+)
+def test_extreme_numbers(queries, fields):
+    check(make_call((1, 2, queries, 40, 8), Causal("bottom_right"), **fields))
+
+
 def test_a_gradient_through_lse_alone():
     call = make_call((1, 2, 20, 30, 8), Causal(), lse_gradient=normal(1, 2, 20))
     call.out_gradient.zero_()

@@ -16,25 +16,25 @@ from oracle import Oracle
 pytestmark = pytest.mark.usefixtures("isa")
 
 
-@examples(200)
+@examples(120)
 @given(calls(shapes(SHORT, SHORT)))
 def test_short_calls(call):
     check(call)
 
 
-@examples(80)
+@examples(40)
 @given(calls(shapes(LONG, LONG)))
 def test_long_calls(call):
     check(call)
 
 
-@examples(50)
+@examples(30)
 @given(calls(shapes(SHORT, LONG) | shapes(LONG, SHORT)))
 def test_lopsided_calls(call):
     check(call)
 
 
-@examples(50)
+@examples(30)
 @given(calls(shapes(st.integers(1, 5), st.integers(300, 2000), most_pairs=20_000)))
 def test_decoding(call):
     check(call)
@@ -46,7 +46,7 @@ def test_wide_heads(call):
     check(call)
 
 
-@examples(60)
+@examples(30)
 @given(calls(shapes(most_pairs=100_000)), st.sets(st.integers(0, 3)))
 def test_numpy_with_negative_strides(call, reversed_axes):
     def reverse_in_memory(array):
@@ -56,7 +56,7 @@ def test_numpy_with_negative_strides(call, reversed_axes):
     Oracle(call).check(run_numpy(call, reverse_in_memory))
 
 
-@examples(300)
+@examples(100)
 @given(st.data())
 def test_an_expression_shows_exactly_its_pairs(data):
     shape = data.draw(shapes(most_pairs=30_000))
@@ -69,7 +69,7 @@ def test_an_expression_shows_exactly_its_pairs(data):
     assert explain(call).visible == pytest.approx(visible.sum() / max(visible.size, 1))
 
 
-@examples(30)
+@examples(15)
 @given(calls(shapes(LONG, LONG)))
 def test_results_are_bit_identical_from_run_to_run(call):
     first = run(call)

@@ -93,6 +93,13 @@ def test_the_zeros_in_a_block_of_floats_are_stored():
     check_meaning(scipy.sparse.bsr_array(values.numpy(), blocksize=(2, 2)), meaning)
 
 
+def test_the_zeros_on_a_diagonal_of_floats_are_stored():
+    """A band with a penalty for distance, which is 0 for a token itself."""
+    band = scipy.sparse.diags_array([-1.0, 0.0, -1.0], offsets=[-1, 0, 1], shape=(2, 4))
+    assert band.nnz == 5
+    check_meaning(band, [[0, -1, -np.inf, -np.inf], [-1, 0, -1, -np.inf]])
+
+
 @from_entries
 @pytest.mark.parametrize("dtype", [bool, np.int32])
 def test_a_stored_integer_zero_is_hidden(build, dtype):

@@ -52,7 +52,7 @@ def test_a_predicate_takes_its_batch_size_and_heads_from_keywords():
 def test_a_predicate_written_for_pytorch():
     ids = torch.tensor([[0, 0, 1]])
     mask = mw.predicate(lambda b, h, i, j: (ids[b][i] == ids[b][j]) & (i - j).ge(0))
-    assert mask.to_dense(3, 3).tolist() == [[[[1, 0, 0], [1, 1, 0], [0, 0, 1]]]]
+    assert mask.to_dense(3, 3, batch=1).tolist() == [[[[1, 0, 0], [1, 1, 0], [0, 0, 1]]]]
 
 
 def test_a_float_array_that_requires_a_gradient():
@@ -82,6 +82,8 @@ def test_unusual_lengths(lengths):
     [
         ("-1", lambda: mw.causal().to_dense(-1, 4)),
         ("key_length is 2.5", lambda: mw.causal().to_dense(4, 2.5)),
+        ("batch=", lambda: mw.predicate(lambda b, h, i, j: j < b).to_dense(4, 4)),
+        ("heads=", lambda: mw.predicate(lambda b, h, i, j: j < h).to_dense(4, 4)),
         ("-2", lambda: mw.causal().to_dense(4, 4, heads=-2)),
         (r"shape \(3, 3\)", lambda: mw.dense(np.eye(3)).to_dense(4, 4)),
         (r"shape \(2,\)", lambda: mw.padding([1, 2]).to_dense(4, 4, batch=3)),
