@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,11 @@ ARRAY_ARGUMENTS = {
     "select": ("indices",),
     "sparse": ("array",),
     "predicate": ("fn",),
+}
+
+_TENSOR_OPERATORS = {
+    **dict.fromkeys(("__and__", "__rand__", "and_", "bitwise_and"), "&"),
+    **dict.fromkeys(("__or__", "__ror__", "or_", "bitwise_or"), "|"),
 }
 
 
@@ -75,6 +80,14 @@ class Mask:
 
     def __ror__(self, other: Array) -> Mask:
         return _join(as_mask(other), self, "|")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        """torch.compile comes here for ``mask & tensor``, and never to the methods above."""
+        symbol = _TENSOR_OPERATORS.get(function.__name__)
+        if symbol is None or kwargs:
+            return NotImplemented
+        return _join(as_mask(args[0]), as_mask(args[1]), symbol)
 
     def __invert__(self) -> Mask:
         if self._steps.endswith(" ~"):
