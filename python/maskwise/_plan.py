@@ -28,12 +28,12 @@ class Plan:
         # A compiled graph takes this array in the plan's place, and keeps the plan alive by holding
         # it. The number is random, so that a saved graph finds no other plan in another process.
         number = secrets.randbits(63)
-        self._token = np.array([number], np.int64)
+        self._token: Array = np.array([number], np.int64)
         _by_token[number] = _native
         weakref.finalize(self._token, _by_token.pop, number)
 
     def to_dense(self) -> NDArray[np.bool_]:
-        """Which pairs are visible, as ``[B, H, Lq, Lk]`` with size 1 where B or H doesn't matter."""
+        """Which pairs are visible, as for `Mask.to_dense`."""
         return self._native.to_dense()
 
     def __repr__(self) -> str:
@@ -62,10 +62,11 @@ def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd")
         import maskwise.torch._attend as adapter
 
         return adapter.plan(mask, q, k, layout)
-    return make_plan(mask, q, k, layout)
+    return make_plan(mask, q, k, layout, q)
 
 
-def make_plan(mask: Mask | Array | None, q: Array, k: Array, layout: str) -> Plan:
+def make_plan(mask: Mask | Array | None, q: Array, k: Array, layout: str, like: Array) -> Plan:
+    """Predicates get indices of the framework of `like`."""
     code = read_layout(layout)
     q_shape, k_shape = (
         x.shape if is_tensor(x) else to_numpy(x, name).shape for x, name in ((q, "q"), (k, "k"))
@@ -78,7 +79,7 @@ def make_plan(mask: Mask | Array | None, q: Array, k: Array, layout: str) -> Pla
     if mask is not None:
         mask = as_mask(mask)
         _refuse_gradients(mask)
-    native, _held = NO_MASK if mask is None else lower(mask, q)
+    native, _held = NO_MASK if mask is None else lower(mask, like)
     return Plan(_core.plan(native, shape, threads_for(q)), shape)
 
 

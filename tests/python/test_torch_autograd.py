@@ -1,6 +1,7 @@
 """Gradients of masks, function transforms, checkpointing, and the derivatives that are refused."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -191,10 +192,45 @@ def test_planning_under_grad():
     assert_close(torch.func.grad(loss)(x), expected)
 
 
+OPAQUE = {
+    "predicate": lambda: mw.predicate(lambda b, h, i, j: j <= i),
+    "predicate with a table": lambda: mw.predicate(lambda b, h, i, j: LOWER[i, j]),
+    "table made inside": lambda: mw.predicate(partial(look_up, torch.ones(6, 6).tril() > 0)),
+    "sparse": lambda: mw.dense(SPARSE),
+}
+SPARSE = LOWER.to_sparse()
+
+
+def look_up(table, b, h, i, j):
+    return table[i, j]
+
+
+@pytest.mark.parametrize("build", OPAQUE.values(), ids=OPAQUE)
+def test_predicates_and_sparse_masks_under_transforms(build):
+    def ours(x, array):
+        return mw.attention(x, x, x, build() & array).square().sum()
+
+    def theirs(x, array):
+        return plain(x, x, x, LOWER, array).square().sum()
+
+    functions = [torch.vmap(torch.func.grad(f, (0, 1)), (0, None)) for f in (ours, theirs)]
+    assert_close(*(function(doubles(3, 1, 2, 6, 4), doubles(6, 6)) for function in functions))
+
+
 def test_planning_a_mapped_mask_is_refused():
     x = doubles(1, 1, 6, 4)
     with pytest.raises(ValueError, match="mapped by vmap"):
         torch.vmap(lambda array: mw.attention(x, x, x, mw.plan(array, x, x)))(LOWER[None])
+
+
+def test_a_predicate_that_reads_a_mapped_tensor_is_refused():
+    x = doubles(1, 1, 6, 4)
+
+    def function(length):
+        return mw.attention(x, x, x, mw.predicate(lambda b, h, i, j: j < length))
+
+    with pytest.raises(ValueError, match="mapped by vmap"):
+        torch.vmap(function)(torch.tensor([3]))
 
 
 def vectorized_jacobian(function):

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._arrays import Array, to_numpy
 from .._masks import Mask
 from .._options import Options
-from .._plan import Plan, make_plan
-from . import _eager, _traced
+from .._plan import Plan
+from . import _eager, _planning, _traced
 from ._mode import PLAIN_TYPES, is_eager
 
 
@@ -42,7 +42,7 @@ def attend(
 
 
 def plan(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
-    return make_plan(mask, q, k, layout) if is_eager() else _traced.plan(mask, q, k, layout)
+    return (_planning.plan if is_eager() else _planning.plan_untraced)(mask, q, k, layout)
 
 
 def _to_tensor(value: Array, argument: str) -> Tensor:

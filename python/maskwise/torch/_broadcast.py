@@ -38,7 +38,7 @@ def attend_any_rank(
     q, k, v = (_with_rank(x, rank) for x in (q, k, v))
     q = q.expand(*[1] * (rank - 2 - len(leading)), *leading, -1, -1)
     if k.shape[-3] != v.shape[-3]:
-        heads = math.lcm(int(k.shape[-3]), int(v.shape[-3]))
+        heads = _common_multiple(k.shape[-3], v.shape[-3])
         k, v = _with_heads(k, heads), _with_heads(v, heads)
     out = _attend_batches(
         q, k, v, mask, None if array is None else _with_rank(array, rank), options
@@ -104,6 +104,14 @@ def _merge(x: Tensor, batch: Sequence[int]) -> Tensor:
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
     return x if x.dim() == rank else x[(None,) * (rank - x.dim())]
+
+
+def _common_multiple(first: int, second: int) -> int:
+    """As math.lcm, which torch.compile can't apply to dynamic sizes."""
+    multiple = first
+    while second != 0 and multiple % second != 0:
+        multiple += first
+    return multiple if second != 0 else 0
 
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:

@@ -53,7 +53,7 @@ class _Attention(torch.autograd.Function):
         # Backward reads float masks where they lie. Those whose changes nothing counts are copied.
         floats = [x for x in mask._arrays if _is_float(x)] if isinstance(mask, Mask) else []
         if not all(isinstance(x, Tensor) and not x.is_inference() for x in floats):
-            mask, floats = make_plan(mask, q, k, LAYOUTS[ctx.options[0]]), []
+            mask, floats = make_plan(mask, q, k, LAYOUTS[ctx.options[0]], q), []
         ctx.versions = [(x, x._version) for x in floats]
         native, ctx.held = lower_argument(mask, q)
         out, lse, statistics, ctx.plan = _native.forward(

@@ -24,9 +24,14 @@ def forward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None, _core.Plan]:
     """Returns the output, the log-sum-exp, the statistics that backward needs, and the plan."""
     described = _describe(inputs)
-    out, lse, statistics = empty_results(inputs, options[0], with_lse, with_statistics)
+    _, dtype, shape, _, _ = described[0]
+    if not (with_lse or with_statistics) and shape == described[2][2]:  # Spares a microsecond.
+        out, lse, statistics = torch.empty_like(inputs[0]), None, None
+    else:
+        out, lse, statistics = empty_results(inputs, options[0], with_lse, with_statistics)
+        shape = out.shape
     outputs = (
-        describe_tensor(out, "out"),
+        (out.data_ptr(), dtype, shape, out.stride(), out),
         None if lse is None else describe_tensor(lse, "lse"),
         None if statistics is None else describe_tensor(statistics, "statistics"),
     )

@@ -17,11 +17,12 @@ from ._sdpa import scaled_dot_product_attention
 _OPERATOR = "scaled_dot_product_attention"
 # Other devices are here only to give notice. Inference mode skips the Autograd keys, and vmap has
 # kernels of its own that never reach a device's.
-_BACK_ENDS = ("CPU", "CUDA", "MPS", "XPU", "Meta")
+_BACK_ENDS = ("CPU", "CUDA", "MPS", "XPU")
 _KEYS = (
     *_BACK_ENDS,
     *(f"Autograd{name}" for name in _BACK_ENDS),
-    *("NestedTensorCPU", "AutogradNestedTensor", "FuncTorchVmapMode", "FuncTorchBatched"),
+    *("AutogradMeta", "NestedTensorCPU", "AutogradNestedTensor"),
+    *("FuncTorchVmapMode", "FuncTorchBatched"),
 )
 _MAX_HEAD_SIZE = 4096
 

@@ -4,15 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .._arrays import Array
 from .._masks import Mask
 from .._options import LAYOUTS, Options
-from .._plan import Plan, make_plan
-from . import _ops
-from ._learned_masks import is_learned, move_to_bias
+from .._plan import Plan
+from . import _ops, _planning
 from ._native import Inputs
 
 
@@ -26,9 +23,7 @@ def attend(
             "ragged mask, or call maskwise.torch.scaled_dot_product_attention."
         )
     if isinstance(mask, Mask) and _is_opaque(mask):
-        if is_learned(mask):
-            mask, bias = move_to_bias(mask, bias)
-        mask = plan(mask, q, k, LAYOUTS[options[0]])
+        mask, bias = _planning.plan_with_bias(mask, bias, q, k, LAYOUTS[options[0]])
     out, lse, _ = _ops.attention(*arguments((q, k, v, bias, sinks), mask, options, seed))
     return (out, lse) if return_lse else out
 
@@ -39,7 +34,8 @@ def arguments(inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: 
     if mask is None:
         flat = [], "", ()
     elif isinstance(mask, Plan):
-        flat = [torch.from_numpy(mask._token)], _ops.PLAN, ()
+        token = mask._token  # Never a copy, which would not keep the plan alive.
+        flat = [token if isinstance(token, Tensor) else torch.from_numpy(token)], _ops.PLAN, ()
     else:
         flat = (
             [None if x is None else to_tensor(x) for x in mask._arrays],
@@ -60,42 +56,6 @@ def to_tensor(array: Array) -> Tensor:
 
 def draw_seed() -> Tensor:
     return torch.randint(2**63 - 1, (), device="cpu")
-
-
-def plan(mask: Mask | Plan | Array | None, q: Tensor, k: Tensor, layout: str) -> Plan:
-    """Plans on real data, out of sight of whatever is tracing or transforming the caller."""
-    if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break(
-            msg="maskwise can't plan, or read a predicate or a sparse mask, inside a graph. Call "
-            "mw.plan outside the compiled function, and pass the Plan in."
-        )
-    return _plan_untraced(mask, q, k, layout)  # type: ignore[no-any-return]
-
-
-@torch._disable_dynamo
-def _plan_untraced(mask: Mask | Plan | Array | None, q: Tensor, k: Tensor, layout: str) -> Plan:
-    if isinstance(mask, Tensor):
-        mask = _unwrap(mask)
-    elif isinstance(mask, Mask):
-        mask = Mask(mask._steps, mask._numbers, tuple(map(_unwrap, mask._arrays)))
-    with temporarily_clear_interpreter_stack(), _disable_current_modes():
-        return make_plan(mask, q, k, layout)
-
-
-def _unwrap(array: Array) -> Array:
-    """torch.func.grad wraps every tensor that is made under it, constants too."""
-    functorch = torch._C._functorch
-    while isinstance(array, Tensor) and not array.requires_grad:
-        if functorch.is_batchedtensor(array) or torch._subclasses.fake_tensor.is_fake(array):
-            raise ValueError(
-                "plan: mask holds a tensor that is traced or mapped by vmap; expected one with "
-                "values to read. Plan outside the transform, or give attention the Mask itself, "
-                "without predicates and sparse arrays."
-            )
-        if not functorch.is_gradtrackingtensor(array):
-            break
-        array = functorch.get_unwrapped(array)
-    return array
 
 
 def _is_opaque(mask: Mask) -> bool:
