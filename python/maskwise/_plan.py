@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 import weakref
 from typing import NoReturn
@@ -97,7 +98,15 @@ def lower_argument(mask: Mask | Plan | Array | None, like: Array) -> Lowered:
     """Lowers anything that `attention` takes as its mask."""
     if mask is None:
         return NO_MASK
+    if isinstance(mask, Mask):
+        return lower(mask, like) if mask._arrays else _lower_windows(mask._steps, mask._numbers)
     return (mask._native, None) if isinstance(mask, Plan) else lower(as_mask(mask), like)
+
+
+@functools.lru_cache(maxsize=64)
+def _lower_windows(steps: str, numbers: tuple[int, ...]) -> Lowered:
+    """A mask without arrays is a plain value."""
+    return lower(Mask(steps, numbers, ()), None)
 
 
 def _refuse_gradients(mask: Mask) -> None:

@@ -24,6 +24,15 @@ def attend(
     seed: int | None,
     return_lse: bool,
 ) -> Any:
+    # The usual call, with the fewest questions asked.
+    if (
+        type(q) is type(k) is type(v) is Tensor
+        and bias is None
+        and sinks is None
+        and is_eager()
+        and not (q.is_meta or torch.is_autocast_enabled("cpu"))
+    ):
+        return _eager.attend((q, k, v, None, None), mask, options, seed, return_lse)
     if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(
             f"q is a PyTorch tensor, but k is a {type(k).__name__} and v a {type(v).__name__}; "

@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from .._masks import Mask, dense
+from .._masks import Mask
 from .._options import Options
 from .._plan import Plan
 from ._attend import attend
@@ -55,7 +55,8 @@ def _attend(
     options: Options,
 ) -> Tensor:
     if array is not None:
-        mask = dense(array) if mask is None else mask & dense(array)
+        leaf = Mask("dense", (), (array,))
+        mask = leaf if mask is None else mask & leaf
     return attend(q, k, v, mask, None, None, options, None, False)  # type: ignore[no-any-return]
 
 
@@ -77,7 +78,8 @@ def _attend_batches(
     operands = [q, k, v] if array is None else [q, k, v, array]
     if counts_rows or 0 in batch or all(_merges_freely(x, batch) for x in operands):
         q, k, v, *rest = [_merge(x, batch) for x in operands]
-        return _attend(q, k, v, mask, rest[0] if rest else None, options).unflatten(0, batch)
+        out = _attend(q, k, v, mask, rest[0] if rest else None, options)
+        return torch.unflatten(out, 0, batch)
     slices = [x.unbind() if len(x) == batch[0] else [x.squeeze(0)] * batch[0] for x in operands]
     return torch.stack(
         [

@@ -51,7 +51,7 @@ class _Attention(torch.autograd.Function):
         mask, ctx.options, ctx.seed, return_lse = settings
         inputs = (q, k, v, bias, sinks)
         # Backward reads float masks where they lie. Those whose changes nothing counts are copied.
-        floats = [x for x in mask._arrays if _is_float(x)] if isinstance(mask, Mask) else []
+        floats: list[Any] = list(filter(_is_float, mask._arrays)) if isinstance(mask, Mask) else []
         if not all(isinstance(x, Tensor) and not x.is_inference() for x in floats):
             mask, floats = make_plan(mask, q, k, LAYOUTS[ctx.options[0]], q), []
         ctx.versions = [(x, x._version) for x in floats]
@@ -78,7 +78,8 @@ class _Attention(torch.autograd.Function):
                 )
         if out_gradient is None:
             out_gradient = out.new_zeros(()).expand_as(out)
-        upstream = (out, statistics, out_gradient, lse_gradient, *ctx.needs_input_grad[3:5])
+        for_bias, for_sinks = ctx.needs_input_grad[3:5]
+        upstream = (out, statistics, out_gradient, lse_gradient, for_bias, for_sinks)
         if is_eager() and not torch.is_grad_enabled():
             return *_native.backward(inputs, ctx.plan, ctx.options, ctx.seed, *upstream), None
         # The operator can be mapped and traced, and leaves a node that refuses a second derivative.

@@ -8,7 +8,7 @@ from .._masks import ARRAY_ARGUMENTS, Mask
 
 def is_learned(mask: Mask) -> bool:
     for array in mask._arrays:
-        if isinstance(array, Tensor) and array.requires_grad:
+        if getattr(array, "requires_grad", False):
             return torch.is_grad_enabled()
     return False
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 
@@ -16,9 +17,7 @@ _OTHER_KEYS = ~(
 def is_eager() -> bool:
     """Whether tensors of PLAIN_TYPES may be read behind the dispatcher's back."""
     return not (
-        torch.compiler.is_dynamo_compiling()
-        or _included_keys().raw_repr() & _OTHER_KEYS
-        or in_forward_mode()
+        is_dynamo_compiling() or _included_keys().raw_repr() & _OTHER_KEYS or in_forward_mode()
     )
 
 

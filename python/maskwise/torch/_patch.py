@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from ._mode import PLAIN_TYPES, in_forward_mode
 from ._sdpa import scaled_dot_product_attention
@@ -82,7 +83,7 @@ def _install() -> None:
             library.impl(_OPERATOR, partial(_route, original), key, with_keyset=True)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _route(original: Any, keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
     obstacle = _obstacle([x for x in arguments if isinstance(x, Tensor)])
     if obstacle is not None:

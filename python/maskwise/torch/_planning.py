@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._functorch.pyfunctorch import (
     temporarily_clear_interpreter_stack,
     temporarily_restore_interpreter_stack,
@@ -55,7 +56,7 @@ def _leave_graph() -> None:
         )
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _plan_on_values(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Any:
     with temporarily_clear_interpreter_stack() as transforms, _disable_current_modes():
         if isinstance(mask, Mask):

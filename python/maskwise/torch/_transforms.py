@@ -18,6 +18,11 @@ from ._ops import Call, attention, attention_backward, library
 
 
 class _Formula(_SingleLevelFunction):
+    @classmethod
+    def record(cls: Any, *arguments: Any) -> Any:
+        with enable_single_level_autograd_function():
+            return cls.apply(*arguments)
+
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         raise NotImplementedError(
@@ -37,7 +42,7 @@ class _Attention(_Formula):
         return out, lse, statistics
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+    def backward(ctx: Any, *upstream: Any) -> Any:
         out, statistics, *tensors = ctx.saved_tensors
         call = Call._make((*tensors[:6], tensors[6:], *ctx.constants))
         found = gradients(call, out, statistics, *upstream[:2], *ctx.needs_input_grad[5:7])
@@ -57,9 +62,16 @@ class _AttentionBackward(_Formula):
         )
 
 
-def gradients(call: Call, out: Tensor, statistics: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    """Those of q, k, v, bias and sinks. Either gradient that arrives may be None."""
-    out_gradient, lse_gradient, for_bias, for_sinks = rest
+def gradients(
+    call: Call,
+    out: Tensor,
+    statistics: Tensor,
+    out_gradient: Tensor | None,
+    lse_gradient: Tensor | None,
+    for_bias: bool,
+    for_sinks: bool,
+) -> tuple[Tensor | None, ...]:
+    """Those of q, k, v, bias and sinks."""
     if out_gradient is None:
         out_gradient = out.new_zeros(()).expand_as(out)
     dq, dk, dv, dbias, dsinks = attention_backward(
@@ -75,14 +87,12 @@ def _record_forward(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         steps, arrays = ("", ()) if rest is None else (rest._steps, rest._arrays)
         return attention(*call._replace(bias=bias, steps=steps, arrays=arrays))
     run = _below_autograd(attention, keys, arguments)
-    with enable_single_level_autograd_function():
-        return _Attention.apply(run, call, *call[:6], *call.arrays)
+    return _Attention.record(run, call, *call[:6], *call.arrays)
 
 
 def _record_backward(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
     run = _below_autograd(attention_backward, keys, arguments)
-    with enable_single_level_autograd_function():
-        return _AttentionBackward.apply(run, *[x for x in arguments if isinstance(x, Tensor)])
+    return _AttentionBackward.record(run, *[x for x in arguments if isinstance(x, Tensor)])
 
 
 def _below_autograd(operator: Any, keys: torch.DispatchKeySet, arguments: tuple[Any, ...]) -> Any:
