@@ -100,6 +100,11 @@ def run(call):
     return {name: x.detach() for name, x in results.items()}
 
 
+def run_forward(call):
+    with threads(call.threads):
+        return _forward(call, call.differentiable())
+
+
 def run_numpy(call, prepare=lambda array: array):
     """The forward pass on NumPy arrays, each of which goes through `prepare`. Returns tensors."""
     arrays = {name: prepare(to_numpy(x)) for name, x in call.differentiable().items()}

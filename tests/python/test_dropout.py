@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import maskwise as mw
-from calls import DTYPES, LAYOUTS, make_call, path, run
+from calls import DTYPES, LAYOUTS, make_call, path, run, run_forward
 from dropout_pattern import kept_pairs
 from mask_gallery import GALLERY, PATHS, SHAPE, mask_for_path
 from mask_specs import evaluate
@@ -26,7 +26,7 @@ def revealing_call(shape, mask=None, *, dtype=torch.float32, key_heads=None, **f
 
 
 def kept_by(call):
-    return (run(call)["out"] != 0).numpy()
+    return (run_forward(call)["out"] != 0).numpy()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

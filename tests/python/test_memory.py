@@ -55,7 +55,17 @@ LINEAR = """
 
 
 @pytest.mark.usefixtures("isa")
-def test_93600_tokens_take_linear_memory():
+def test_a_narrow_window_over_93600_tokens():
+    script = """
+        x = np.ones((1, 1, 93_600, 4), np.float32)
+        before = mebibytes("VmRSS")
+        assert np.allclose(mw.attention(x, x, x, mw.window(16, 0)), 1)
+        print(mebibytes("VmHWM") - before)
+    """
+    assert float(run_script(SETUP, script)) < 50
+
+
+def test_both_passes_over_93600_tokens_take_linear_memory():
     assert run_script(SETUP, LINEAR) == "10"
 
 

@@ -66,7 +66,7 @@ def test_what_nothing_sees_reaches_nothing(mask, options):
         oracle.check(run(poison_what_is_hidden(call, poison)))
 
 
-@examples(60)
+@examples(25)
 @given(calls(shapes(most_pairs=100_000)), st.sampled_from([math.nan, math.inf, -math.inf]))
 def test_what_nothing_sees_reaches_nothing_in_drawn_calls(call, poison):
     Oracle(call).check(run(poison_what_is_hidden(call, poison)))

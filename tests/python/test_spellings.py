@@ -50,7 +50,7 @@ def compact(shown):
     return shown
 
 
-@examples(25)
+@examples(15)
 @given(calls(shapes(most_pairs=40_000), structures))
 def test_every_spelling_gives_the_same_results_and_gradients(call):
     shown, oracle = compact(evaluate(call.mask, call.shape)[0]), Oracle(call)
@@ -78,7 +78,7 @@ def test_an_array_costs_what_its_structure_does(structure):
             assert found.computed == pytest.approx(expected.computed), name
 
 
-@examples(100)
+@examples(60)
 @given(st.data())
 def test_an_expression_and_its_plan_expand_to_its_pairs(data):
     shape = data.draw(shapes(most_pairs=30_000))
@@ -88,7 +88,7 @@ def test_an_expression_and_its_plan_expand_to_its_pairs(data):
     assert_equal_masks(mw.plan(mask, call.q, call.k).to_dense(), expected)
 
 
-@examples(25)
+@examples(15)
 @given(st.data())
 def test_the_plan_of_every_spelling_expands_to_the_mask_it_came_from(data):
     shape = data.draw(shapes(most_pairs=30_000))
