@@ -80,7 +80,7 @@ TEST_P(EdgeRules, AnEntryHidesItsKeyFromExactly8192BelowTheLargest) {
 }
 
 TEST_P(EdgeRules, NaNReachesOnlyTheRowsThatSeeIt) {
-  for (Array Call::* input : {&Call::k, &Call::v}) {
+  for (const auto input : {&Call::k, &Call::v}) {
     Call call = make_call({.shape = {1, 1, 150, 150}});
     (call.*input).set({0, 0, 70, 0}, kNaN);
     const Results results = run(call, window(20, 0));

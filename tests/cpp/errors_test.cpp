@@ -4,6 +4,7 @@
 #include <functional>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "support/call.h"
 #include "support/short_floats.h"
@@ -195,6 +196,43 @@ TEST_F(Errors, BadMasks) {
   mask_is_refused("mask has shape (2, 6)", dense(keys_by_batch.short_view()));
   expect_refusal("left is -1", [] { window(-1, 0); });
   expect_refusal("right is -3", [] { window(0, -3); });
+}
+
+TEST_F(Errors, BadListsOfKeys) {
+  Array indices = zeros({1, 1, 5, 2}, DType::kInt32);
+  indices.set({0, 0, 3, 1}, 6);
+  const Array too_few_rows = zeros({1, 1, 4, 2}, DType::kInt32);
+  const Array floats = zeros({1, 1, 5, 2});
+  mask_is_refused("indices[3, 1] is 6", select(indices.short_view()));
+  mask_is_refused("indices has shape (4, 2)", select(too_few_rows.short_view()));
+  mask_is_refused("indices has dtype float32", select(floats.short_view()));
+
+  const std::array<std::int32_t, 2> numbers = {1, 5};
+  const ConstView two = view(numbers.data(), DType::kInt32, {2});
+  const ConstView one = view(numbers.data(), DType::kInt32, {1});
+  const auto stored = [&](std::vector<Index> shape, std::vector<ConstView> coordinates) {
+    return sparse(
+        {.shape = std::move(shape), .coordinates = std::move(coordinates), .values = two});
+  };
+  mask_is_refused("entry 1 of the sparse mask has index 5", stored({5, 6}, {two, two}));
+  mask_is_refused("one number for each entry", stored({5, 6}, {one, two}));
+  mask_is_refused("coordinates for 1", stored({5, 6}, {two}));
+  mask_is_refused("shape (5, 7)", stored({5, 7}, {two, two}));
+}
+
+TEST_F(Errors, BadPredicates) {
+  const auto answering = [](const Array& answer, int times) {
+    return predicate_by_region([=](const Region&, const RegionReader& read) {
+      for (int time = 0; time < times; ++time) read(answer.view());
+    });
+  };
+  mask_is_refused("0 answers", answering(zeros({1, 1, 1, 1}, DType::kBool), 0));
+  mask_is_refused("2 answers", answering(zeros({1, 1, 1, 1}, DType::kBool), 2));
+  mask_is_refused("the answer has shape", answering(zeros({1, 1, 1, 7}, DType::kBool), 1));
+  mask_is_refused("the answer has dtype float32", answering(zeros({1, 1, 1, 1}), 1));
+  mask_is_refused("the caller's own", predicate([](Index, Index, Index, Index) -> bool {
+                    throw std::invalid_argument("the caller's own");
+                  }));
 }
 
 TEST_F(Errors, BadPlans) {

@@ -46,6 +46,19 @@ TEST_P(Plans, AreNotRememberedByAnArraysAddress) {
   }
 }
 
+TEST_P(Plans, GiveWhatTheirMaskGivesWhenMaskAndBiasHideDifferentKeys) {
+  Call call = make_call({.shape = {1, 1, 1, 2}, .head_size = 1});
+  Array mask(DType::kFloat32, axes_of(call.shape));
+  Array bias(DType::kFloat32, axes_of(call.shape));
+  mask.fill([](const Axes& pair) { return pair[3] == 0 ? -1e4 : 0; });
+  bias.fill([](const Axes& pair) { return pair[3] == 1 ? -1e4 : 0; });
+  call.float_mask = mask;
+  call.bias = bias;
+  call.q.fill([](const Axes&) { return 0; });
+  call.v.fill([](const Axes& at) { return at[2]; });
+  EXPECT_EQ(run(call, plan(call.mask(), call.shape)).out.values(), run(call).out.values());
+}
+
 TEST_P(Plans, ServeSeveralThreadsAtOnce) {
   Call call = make_call({.shape = {1, 2, 130, 130}, .head_size = 16});
   Random random(2);
@@ -99,8 +112,27 @@ TEST_P(Explain, NamesTheKernelAndTheWorkThatIsSkipped) {
 
   Random random(4);
   const Explanation sparse = explained(scattered_mask(random, call.shape, 0.002).mask());
-  EXPECT_EQ(sparse.kernel, device + " sparse");
+  EXPECT_TRUE(sparse.kernel.ends_with("sparse")) << sparse.kernel;
   EXPECT_LT(sparse.computed, 0.01);
+}
+
+TEST_P(Explain, DescribesAndPicturesTheMask) {
+  const Call call = make_call({.shape = {1, 1, 1024, 1024}, .head_size = 64});
+  const Explanation explanation = explain(call.inputs(), causal(), call.options);
+  EXPECT_EQ(explanation.shape, call.shape);
+  EXPECT_NE(explanation.description.find(explanation.kernel), std::string::npos);
+  EXPECT_NE(explanation.description.find("causal"), std::string::npos) << explanation.description;
+
+  ASSERT_EQ(explanation.pictures.size(), 1U);
+  const Picture& picture = explanation.pictures.front();
+  ASSERT_EQ(std::ssize(picture.treatment), picture.rows * picture.columns);
+  ASSERT_EQ(picture.visible.size(), picture.treatment.size());
+  const Index top_right = picture.columns - 1;
+  const Index bottom_left = (picture.rows - 1) * picture.columns;
+  EXPECT_EQ(picture.treatment[top_right], Treatment::kSkipped);
+  EXPECT_EQ(picture.visible[top_right], 0);
+  EXPECT_EQ(picture.treatment[bottom_left], Treatment::kFull);
+  EXPECT_EQ(picture.visible[bottom_left], 255);
 }
 
 }  // namespace

@@ -93,10 +93,10 @@ TEST_P(Extreme, BandsAmongScatteredPairsMatchReference) {
 TEST(EveryHeadSize, MatchesReference) {
   Random random(1);
   for (Index size = 1; size <= 300; ++size) {
-    Call call({.shape = {1, 1, random.pick<Index>({1, 17}), 5},
-               .head_size = size,
-               .value_size = 301 - size,
-               .dtype = random_float_type(random)});
+    const Call call({.shape = {1, 1, random.pick<Index>({1, 17}), 5},
+                     .head_size = size,
+                     .value_size = 301 - size,
+                     .dtype = random_float_type(random)});
     check(random, call);
   }
 }

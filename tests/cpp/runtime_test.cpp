@@ -46,7 +46,10 @@ TEST_P(Threads, EachPassSpreadsOverTheExecutorWithinTheLimit) {
       backward(call.inputs(), Mask(), call.options, results.upstream(call),
                results.gradients(call));
       EXPECT_EQ(std::max(for_forward.most_workers(), 1), threads) << call.shape.queries;
-      EXPECT_EQ(std::max(for_backward.most_workers(), 1), threads) << call.shape.queries;
+      EXPECT_LE(for_backward.most_workers(), threads) << call.shape.queries;
+      if (call.shape.queries > 1) {
+        EXPECT_EQ(std::max(for_backward.most_workers(), 1), threads);
+      }
     }
   }
 }

@@ -45,7 +45,7 @@ TEST(DropoutHash, DropsTheShareThatIsAskedFor) {
 }
 
 TEST(DropoutHash, NeighboursAlongEveryAxisAreIndependent) {
-  for (Index Pair::* axis : {&Pair::seed, &Pair::batch, &Pair::head, &Pair::query, &Pair::key}) {
+  for (const auto axis : {&Pair::seed, &Pair::batch, &Pair::head, &Pair::query, &Pair::key}) {
     for (const Index step : {1, 2, 16, 65536}) {
       expect_frequency(0.5, [=](Index query, Index key) {
         const Pair pair{.query = query, .key = key};

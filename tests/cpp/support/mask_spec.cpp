@@ -56,7 +56,7 @@ void append(std::vector<T>& list, const std::vector<T>& more) {
   list.insert(list.end(), more.begin(), more.end());
 }
 
-std::string align_text(Align align) { return align == Align::kTopLeft ? "top" : "bottom"; }
+const char* align_text(Align align) { return align == Align::kTopLeft ? "top" : "bottom"; }
 
 Index diagonal(Align align, const Place& query, const Place& key) {
   return query.position + (align == Align::kBottomRight ? key.length - query.length : 0);
@@ -138,7 +138,7 @@ MaskSpec window_spec(std::optional<Index> left, std::optional<Index> right, Alig
 }
 
 MaskSpec causal_spec(Align align) {
-  return MaskSpec::of_places(causal(align), "causal(" + align_text(align) + ")",
+  return MaskSpec::of_places(causal(align), std::string("causal(") + align_text(align) + ")",
                              [=](Index, const Place& query, const Place& key) {
                                return key.position <= diagonal(align, query, key);
                              });

@@ -17,12 +17,11 @@ Index random_size(Random& random, Index largest) {
   return width + random.between(-1, 1);
 }
 
-/// Real biases, among which some entries hide their pair.
-Array random_bias(Random& random, const Shape& shape) {
+/// Real biases, among which some entries are `depth` and hide their pair.
+Array random_bias(Random& random, const Shape& shape, double depth) {
   const DType dtype = random_float_type(random);
   Array bias = random_score_array(random, dtype, shape);
   const double hidden = random.pick({0.0, 0.0, 0.3, 0.95});
-  const double depth = random.pick({-kInfinity, -1e4});
   const double spread = random.pick({0.0, 2.0, 2.0});
   bias.fill(
       [&](const Axes&) { return random.chance(hidden) ? depth : random.uniform(-spread, spread); });
@@ -44,8 +43,11 @@ void draw_options(Random& random, Call& call) {
   if (random.chance(0.25)) options.softcap = random.pick({0.5, 3.0, 50.0});
   if (keys <= 400 && random.chance(0.25)) options.dropout = random.pick({0.1, 0.5, 0.9});
   options.seed = random.bits();
-  if (random.chance(0.3)) call.bias = random_bias(random, call.shape);
-  if (random.chance(0.15)) call.float_mask = random_bias(random, call.shape);
+  // Finite depths in both arrays at once have a test of their own among the plans'.
+  const double depth = random.pick({-kInfinity, -1e4});
+  if (random.chance(0.3)) call.bias = random_bias(random, call.shape, depth);
+  if (random.chance(0.15))
+    call.float_mask = random_bias(random, call.shape, call.bias ? -kInfinity : depth);
   if (random.chance(0.25)) {
     const DType dtype = random_float_type(random);
     call.sinks = random_numbers(random, dtype, {1, 1, 1, heads});

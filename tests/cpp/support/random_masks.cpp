@@ -152,13 +152,89 @@ MaskSpec random_dense(Random& random, const Shape& shape) {
   return dense_spec(array);
 }
 
+MaskSpec random_select(Random& random, const Shape& shape) {
+  const DType dtype = random_integer_type(random, shape.keys, true);
+  const Axes sizes = {one_or(random, shape.batch), one_or(random, shape.heads),
+                      one_or(random, shape.queries), random.pick<Index>({0, 1, 1, 3, 40})};
+  Array indices(dtype, sizes, random_storage(random, true));
+  indices.fill([&](const Axes&) { return random.between(-3, shape.keys - 1); });
+  Array listed(kBool, {sizes[0], sizes[1], sizes[2], shape.keys});
+  listed.fill([](const Axes&) { return 0; });
+  for_each_position(sizes, [&](const Axes& at) {
+    const auto key = static_cast<Index>(indices.get(at));
+    if (key >= 0) listed.set({at[0], at[1], at[2], key}, 1);
+  });
+  return MaskSpec::of_pairs(select(indices.short_view(1)), "select",
+                            [=](const Axes& pair) { return listed.get(pair) != 0; }, {indices});
+}
+
+/// Entries in any order, some repeated, some of which add up to zero.
+MaskSpec random_sparse(Random& random, const Shape& shape) {
+  const Axes sizes = {one_or(random, shape.batch), one_or(random, shape.heads),
+                      one_or(random, shape.queries), shape.keys};
+  const Index entries = count(sizes) / random.pick({1, 10, 200});
+  const auto random_list = [&](DType dtype, Index low, Index high) {
+    Array list(dtype, {1, 1, 1, entries}, random_storage(random, false));
+    list.fill([&](const Axes&) { return random.between(low, high); });
+    return list;
+  };
+  const int first_axis = sizes[0] > 1 ? 0 : random.pick({0, sizes[1] > 1 ? 1 : 2});
+  SparseArray array;
+  std::vector<Array> lists;
+  for (int axis = 0; axis < 4; ++axis) {
+    lists.push_back(random_list(random_integer_type(random, sizes[axis]), 0, sizes[axis] - 1));
+    if (axis < first_axis) continue;
+    array.shape.push_back(sizes[axis]);
+    array.coordinates.push_back(lists.back().short_view(1));
+  }
+  lists.push_back(random_list(kInt8, -1, 2));
+  array.values = lists.back().short_view(1);
+
+  Array sums(kInt32, sizes);
+  sums.fill([](const Axes&) { return 0; });
+  for (Index entry = 0; entry < entries; ++entry) {
+    Axes pair{};
+    for (int axis = 0; axis < 4; ++axis) pair[axis] = number(lists[axis], 0, entry);
+    sums.set(pair, sums.get(pair) + lists.back().get({0, 0, 0, entry}));
+  }
+  return MaskSpec::of_pairs(
+      sparse(array), "sparse", [=](const Axes& pair) { return sums.get(pair) != 0; }, lists);
+}
+
+/// Asked pair by pair, or by region with answers that broadcast along some axes.
+MaskSpec random_predicate(Random& random, const Shape& shape) {
+  Array table = random_score_array(random, kBool, shape);
+  const double density = random.pick({0.02, 0.5, 0.95});
+  table.fill([&](const Axes&) { return random.chance(density); });
+  const Rule rule = [=](const Axes& pair) { return table.get(pair) != 0; };
+  if (random.chance(0.5)) {
+    return MaskSpec::of_pairs(predicate([=](Index batch, Index head, Index query, Index key) {
+                                return rule({batch, head, query, key});
+                              }),
+                              "predicate", rule);
+  }
+  const auto answer = [=](const Region& region, const RegionReader& read) {
+    Axes sizes{};
+    for (int axis = 0; axis < 4; ++axis)
+      sizes[axis] = std::min(region.size[axis], table.shape()[axis]);
+    Array answers(kBool, sizes);
+    answers.fill([&](Axes pair) {
+      for (int axis = 0; axis < 4; ++axis) pair[axis] += region.first[axis];
+      return rule(pair);
+    });
+    read(answers.short_view());
+  };
+  return MaskSpec::of_pairs(predicate_by_region(answer), "predicate_by_region", rule);
+}
+
 MaskSpec random_causal(Random& random, const Shape& /*shape*/) {
   return causal_spec(random_align(random));
 }
 
 MaskSpec random_leaf(Random& random, const Shape& shape) {
   return random.pick({random_causal, random_window, random_prefix, random_padding, random_documents,
-                      random_ragged, random_dense, random_dense})(random, shape);
+                      random_ragged, random_dense, random_dense, random_select, random_sparse,
+                      random_predicate})(random, shape);
 }
 
 }  // namespace

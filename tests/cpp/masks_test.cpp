@@ -1,0 +1,95 @@
+// What masks show, read back through to_dense at shapes too large to check attention on.
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "support/each_set.h"
+#include "support/random_masks.h"
+#include "support/reference.h"
+#include "support/short_floats.h"
+
+namespace maskwise::test {
+namespace {
+
+using Masks = EachSet;
+INSTANTIATE_TEST_SUITE_P(Sets, Masks, EachSet::sets(), EachSet::set_name);
+
+Index wrong_pairs(const DenseMask& dense, const Rule& rule, const Shape& shape) {
+  Index wrong = 0;
+  for_each_position(axes_of(shape), [&](const Axes& pair) {
+    if ((dense.visible.at(flatten(pair, axes_of(dense.shape))) == 1) != rule(pair)) ++wrong;
+  });
+  return wrong;
+}
+
+TEST_P(Masks, DeepExpressionsShowTheRightPairs) {
+  Random random(static_cast<std::uint64_t>(GetParam()));
+  for (int round = 0; round < 60; ++round) {
+    const Index queries = random.between(1, 40);
+    const auto keys = random.pick<Index>({queries, random.between(1, 100), 600});
+    const Shape shape{random.between(1, 2), random.between(1, 2), queries, keys};
+    const MaskSpec spec = random_mask(random, shape, round % 4);
+    const Plan planned = plan(spec.mask(), shape, {.threads = 3, .instruction_set = GetParam()});
+    EXPECT_EQ(wrong_pairs(to_dense(planned), spec.rule(shape), shape), 0)
+        << "round " << round << ": " << spec.text();
+  }
+}
+
+TEST_P(Masks, SparseFloatsAreBiases) {
+  for (const double density : {0.01, 0.7}) {
+    Call call = make_call({.shape = {2, 2, 40, 300}});
+    Random random(1);
+    std::vector<Index> queries;
+    std::vector<Index> keys;
+    std::vector<double> values;
+    Array same(DType::kFloat64, {1, 1, 40, 300});
+    same.fill([&](const Axes& pair) {
+      if (!random.chance(density)) return -kInfinity;
+      queries.push_back(pair[2]);
+      keys.push_back(pair[3]);
+      return values.emplace_back(random.pick({0.0, -2.0, 1.5, -kInfinity}));
+    });
+    call.float_mask = same;
+    const Index entries = std::ssize(values);
+    const Mask mask = sparse({.shape = {40, 300},
+                              .coordinates = {view(queries.data(), DType::kInt64, {entries}),
+                                              view(keys.data(), DType::kInt64, {entries})},
+                              .values = view(values.data(), DType::kFloat64, {entries})});
+    EXPECT_EQ(Reference(call).mistakes(run(call, mask)), "") << density;
+  }
+}
+
+TEST(Predicate, IsAskedInPartsAndOnlyOnThePlanningThread) {
+  const Shape shape{1, 1, 700, 1600};
+  const auto shows = [](Index query, Index key) { return (query + (3 * key)) % 7 == 0; };
+  const std::thread::id planner = std::this_thread::get_id();
+  const Mask mask = predicate_by_region([&](const Region& region, const RegionReader& read) {
+    EXPECT_EQ(std::this_thread::get_id(), planner);
+    EXPECT_LT(count(region.size), count(axes_of(shape)) / 2);
+    std::vector<std::uint8_t> answers(count(region.size));
+    for (Index pair = 0; pair < std::ssize(answers); ++pair) {
+      const Index keys = region.size[3];
+      answers[pair] =
+          shows(region.first[2] + (pair / keys), region.first[3] + (pair % keys)) ? 1 : 0;
+    }
+    read(view(answers.data(), DType::kBool, {region.size[2], region.size[3]}));
+  });
+  const Rule rule = [&](const Axes& pair) { return shows(pair[2], pair[3]); };
+  EXPECT_EQ(wrong_pairs(to_dense(plan(mask, shape, {.threads = 4})), rule, shape), 0);
+}
+
+TEST(ToDense, StoresEqualRowsAndHeadsOnce) {
+  const DenseMask dense = to_dense(plan(causal(), {4, 8, 2, 3}));
+  EXPECT_EQ(dense.shape, (Shape{1, 1, 2, 3}));
+  EXPECT_EQ(dense.visible, (std::vector<std::uint8_t>{1, 0, 0, 1, 1, 0}));
+}
+
+TEST(SmallestShape, FollowsTheMasksArrays) {
+  const Array by_head(DType::kBool, {1, 4, 1, 6});
+  EXPECT_EQ(smallest_shape(causal(), 5, 6), (Shape{1, 1, 5, 6}));
+  EXPECT_EQ(smallest_shape(padding({1, 2, 3}) | ~dense(by_head.short_view()), 5, 6),
+            (Shape{3, 4, 5, 6}));
+}
+
+}  // namespace
+}  // namespace maskwise::test
