@@ -289,10 +289,11 @@ def test_a_graph_whose_plan_is_gone_says_so():
         torch.ops.maskwise.attention(x, x, x, None, None, None, [token], "plan", [], 0, 1, None, 0)
 
 
-def test_a_tracer_of_real_tensors_records_the_call():
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_tracer_of_real_tensors_records_the_call(pre_dispatch):
     call = make_call((1, 2, 8, 8, 4), Causal())
-    graph = make_fx(lambda q, k, v: attend(q, k, v, mw.causal()))(call.v, call.q, call.k)
-    check_function(call, graph)
+    trace = make_fx(lambda q, k, v: attend(q, k, v, mw.causal()), pre_dispatch=pre_dispatch)
+    check_function(call, trace(call.v, call.q, call.k))
 
 
 @pytest.mark.parametrize("context", [FakeTensorMode, lambda: torch.device("meta")])

@@ -80,13 +80,19 @@ class _Attention(torch.autograd.Function):
             out_gradient = out.new_zeros(()).expand_as(out)
         for_bias, for_sinks = ctx.needs_input_grad[3:5]
         upstream = (out, statistics, out_gradient, lse_gradient, for_bias, for_sinks)
-        if is_eager() and not torch.is_grad_enabled():
+        is_plain = _is_plain(out_gradient) and (lse_gradient is None or _is_plain(lse_gradient))
+        if is_plain and is_eager() and not torch.is_grad_enabled():
             return *_native.backward(inputs, ctx.plan, ctx.options, ctx.seed, *upstream), None
         # The operator can be mapped and traced, and leaves a node that refuses a second derivative.
         layout = ctx.options[0]
         plan = Plan(ctx.plan, (*row_shape(q.shape, layout), row_shape(k.shape, layout)[2]))
         call = _ops.Call(*_traced.arguments(inputs, plan, ctx.options, ctx.seed))
         return *_transforms.gradients(call, *upstream), None
+
+
+def _is_plain(gradient: Tensor) -> bool:
+    """Autograd's is_grads_batched maps by an older vmap, which shows only in its tensors."""
+    return type(gradient) is Tensor and not torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
 def _is_float(array: object) -> bool:
