@@ -58,6 +58,10 @@ class Call:
 
         return f"Call({', '.join(f'{name}={text(x)}' for name, x in vars(self).items())})"
 
+    def _repr_pretty_(self, printer, cycle):
+        """Hypothesis would otherwise print every tensor's entries."""
+        printer.text(repr(self))
+
 
 def normal(*shape, dtype=torch.float32, seed=0):
     return torch.tensor(np.random.default_rng(seed).standard_normal(shape)).to(dtype)
