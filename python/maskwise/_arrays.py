@@ -27,6 +27,12 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_plain_tensor(value: Array) -> bool:
+    """Whether this is a strided PyTorch tensor, and of no subclass."""
+    torch = sys.modules.get("torch")
+    return torch is not None and type(value) is torch.Tensor and value.layout is torch.strided
+
+
 def as_traceable(value: Array) -> Array:
     """Under torch.compile, which can't follow `to_numpy`, turns lists and arrays into tensors."""
     torch = sys.modules.get("torch")

@@ -85,8 +85,6 @@ def attention(
     if seed is not None and type(seed) is not int:  # Reading an int would fix it in a graph.
         seed = read_seed(seed)
     if mask is not None and not isinstance(mask, (Mask, Plan)):
-        if type(mask).__name__ == "CausalBias":  # A tensor whose entries mean nothing.
-            raise TypeError("mask is PyTorch's CausalBias; expected causal(), with its alignment.")
         mask = dense(mask)
     if not is_tensor(q):
         seed = None if seed is None else read_seed(seed)

@@ -19,6 +19,9 @@ NO_MASK = (_core.Mask(), None)
 
 def lower(mask: Mask, like: Array | None) -> tuple[_core.Mask, object]:
     """Predicates get indices of the framework of `like`."""
+    if mask._steps == "dense":  # The usual mask, with the fewest questions asked.
+        descriptor = describe(mask._arrays[0], "mask")
+        return _core.dense(descriptor), descriptor
     numbers = iter(mask._numbers)
     arrays = iter(mask._arrays)
     held: list[object] = []

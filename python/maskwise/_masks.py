@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import Array, as_traceable, is_tensor, to_numpy
+from ._arrays import Array, as_traceable, is_plain_tensor, is_tensor, to_numpy
 from ._options import read_integer
 from ._predicates import Predicate
 from ._sparse import is_sparse
@@ -176,6 +176,10 @@ def dense(array: Array) -> Mask:
     In a sparse tensor of PyTorch or a sparse matrix of SciPy, entries that are not stored are
     hidden, and the stored ones are read as above.
     """
+    if is_plain_tensor(array):
+        return Mask("dense", (), (array,))
+    if type(array).__name__ == "CausalBias":  # A tensor whose entries mean nothing.
+        raise TypeError("mask is PyTorch's CausalBias; expected causal(), with its alignment.")
     if is_sparse(array):
         return Mask("sparse", (), (array,))
     array = as_traceable(array)

@@ -15,6 +15,8 @@ Evaluator: TypeAlias = Callable[[Predicate, Sequence[Array]], Array]
 _USAGE = "such as `lambda b, h, i, j: (j <= i) & (i - j < 8)`"
 # What NumPy and PyTorch say when Python asks an array whether it is true.
 _BRANCHING = ("truth value of an array", "data-dependent control flow")
+# What PyTorch says when NumPy reads a tensor under vmap.
+_READS_TENSOR = "Cannot access data pointer"
 
 
 def evaluator_for(array: Array) -> Evaluator:
@@ -81,6 +83,11 @@ def _call(predicate: Predicate, indices: Sequence[Array]) -> Any:
     try:
         return predicate(*indices)
     except (ValueError, RuntimeError) as error:
+        if _READS_TENSOR in str(error):
+            raise TypeError(
+                "predicate: fn hands its indices to NumPy, but they are tensors, as the inputs "
+                "are. Make the tables that it reads tensors too, with torch.as_tensor()."
+            ) from error
         if not any(phrase in str(error) for phrase in _BRANCHING):
             raise
         raise TypeError(

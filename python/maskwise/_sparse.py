@@ -1,6 +1,9 @@
 """Reads PyTorch's sparse tensors and SciPy's sparse matrices as lists of entries."""
 
 import sys
+from collections.abc import Sequence
+
+import numpy as np
 
 from ._arrays import Array, Descriptor, describe, is_tensor
 
@@ -35,7 +38,17 @@ def describe_sparse(array: Array) -> tuple[tuple[int, ...], list[Descriptor], De
         entries = array.detach().to_sparse_coo()
         coordinates, values = entries._indices(), entries._values()
     else:
-        entries = array.tocoo()
-        coordinates, values = entries.coords, entries.data
+        coordinates, values = _scipy_entries(array)
     axes = [describe(axis, "mask") for axis in coordinates]
     return tuple(array.shape), axes, describe(values, "mask")
+
+
+def _scipy_entries(matrix: Array) -> tuple[Sequence[Array], Array]:
+    if matrix.format != "dia":
+        entries = matrix.tocoo()
+        return (entries.row, entries.col) if entries.ndim == 2 else entries.coords, entries.data
+    # Its own conversion drops zeros, which in a float mask are visible pairs.
+    rows = np.arange(matrix.data.shape[1]) - matrix.offsets[:, None]
+    columns = np.broadcast_to(np.arange(matrix.data.shape[1]), rows.shape)
+    inside = (rows >= 0) & (rows < matrix.shape[0]) & (columns < matrix.shape[1])
+    return (rows[inside], columns[inside]), matrix.data[inside]

@@ -94,17 +94,12 @@ class BackwardTasks {
         nanoseconds += all.slice->strips[strips.end++].nanoseconds;
       }
       left -= nanoseconds;
-      const Range keys = keys_of(*all.slice, strips);
+      const Section section = make_section(problem_, all.batch, all.key_head, *all.slice, strips);
+      const Range keys = keys_of(section);
       const Index elements =
           backward_part_size(keys.size(), problem_.head_size(), problem_.value_size());
       parts_.emplace_back(elements * size_of(sum_type(problem_.q.dtype)));
-      tasks.push_back({make_section(problem_, all.batch, all.key_head, *all.slice, strips),
-                       keys,
-                       {},
-                       parts_.back().data(),
-                       nullptr,
-                       {},
-                       nanoseconds});
+      tasks.push_back({section, keys, {}, parts_.back().data(), nullptr, {}, nanoseconds});
     }
     for (Index key = whole.owned_keys.begin; key < whole.owned_keys.end; key += kKeysPerJoin) {
       joins.push_back({{first_task, std::ssize(tasks)},

@@ -24,6 +24,31 @@ Section make_section(const Problem& problem, Index batch, Index key_head, const 
           {strips.begin == 0 ? 0 : row_at(strips.begin), row_at(strips.end)}};
 }
 
+Section block_of(const Problem& problem, const Section& all, Index first, Index features) {
+  const auto fitting = [&](Index elements) {
+    constexpr Index kPanelStrips = kMaxTileLanes / kStripRows;
+    const Index panels = elements / (kMaxTileLanes * std::max<Index>(features, 1));
+    return std::min(std::clamp(panels * kPanelStrips, kPanelStrips, kMaxBlockStrips),
+                    all.strips.end - first);
+  };
+  // The tile kernel comes back to the rows for every tile, so they should stay in the L2 cache.
+  // The row kernel comes back seldom, and needs many rows to read each key more than once.
+  const Index for_tiles = fitting(Index{1} << 16);
+  const Index for_rows = fitting(Index{1} << 19);
+  const bool has_tiles = std::ranges::any_of(std::span(all.slice->strips).subspan(first, for_rows),
+                                             &Strip::tile_pairs);
+  return make_section(problem, all.batch, all.key_head, *all.slice,
+                      {first, first + (has_tiles ? for_tiles : for_rows)});
+}
+
+Range keys_of(const Section& section) {
+  Range keys;
+  for (Index strip = section.strips.begin; strip < section.strips.end; ++strip) {
+    keys = hull(keys, section.slice->strips[strip].keys);
+  }
+  return keys;
+}
+
 // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only the lanes in use are written.
 Block::Block(const Problem& problem, const Section& section, Range keys)
     : problem_(problem),
@@ -50,13 +75,7 @@ Block::Block(const Problem& problem, const Section& section, Range keys)
     if (strip.row_pairs > 0) row_area += (strip.rows.size() * strip.keys.size()) - strip.tile_pairs;
   }
   has_blind_rows_ = seeing_rows < section.rows.size();
-
-  // Few enough keys to stay in cache while each row takes its turn, but enough to be worth a turn.
-  constexpr double kPairsPerTurn = 48;
-  if (row_pairs > 0) {
-    const double density = static_cast<double>(row_pairs) / static_cast<double>(row_area);
-    row_step_ = round_up(static_cast<Index>(kPairsPerTurn / density), 16);
-  }
+  if (row_pairs > 0) row_density_ = static_cast<double>(row_pairs) / static_cast<double>(row_area);
 }
 
 std::span<const Run> Block::runs(Index strip, Range keys) const {
@@ -91,8 +110,8 @@ Range Block::next_tile_keys(Range previous, Index most) const {
   return next_keys(previous.end, most, false);
 }
 
-Range Block::next_row_keys(Range previous) const {
-  return row_step_ == 0 ? Range{} : next_keys(previous.end, row_step_, true);
+Range Block::next_row_keys(Range previous, Index most) const {
+  return next_keys(previous.end, most, true);
 }
 
 std::span<const Tile> Block::tiles(Range keys, const Tiling& tiling) {
@@ -120,17 +139,20 @@ void Block::cut(Range strips, const std::array<Range, kMaxBlockStrips>& wanted,
     for (Index strip = some.begin; strip < some.end; ++strip) keys = hull(keys, wanted[strip]);
     return keys;
   };
-  const auto area = [&](Range some) {
-    return static_cast<double>(some.size() * keys_of(some).size());
-  };
-  if (strips.size() > 1) {
-    const Range first{strips.begin, (strips.begin + strips.end) / 2};
-    const Range second{first.end, strips.end};
-    if (area(first) + area(second) <= (1 - tiling.split_saving) * area(strips)) {
-      cut(first, wanted, tiling);
-      cut(second, wanted, tiling);
-      return;
-    }
+  // A narrow tile leaves registers idle: each key costs as if the tile had one more strip.
+  const auto cost = [&](Range some) { return (some.size() + 1) * keys_of(some).size(); };
+  Index cheapest = cost(strips);
+  Index best_middle = 0;
+  for (Index middle = strips.begin + 1; middle < strips.end; ++middle) {
+    const Index apart = cost({strips.begin, middle}) + cost({middle, strips.end});
+    if (apart >= cheapest) continue;
+    cheapest = apart;
+    best_middle = middle;
+  }
+  if (best_middle > 0) {
+    cut({strips.begin, best_middle}, wanted, tiling);
+    cut({best_middle, strips.end}, wanted, tiling);
+    return;
   }
 
   const Index last_lanes = round_up(strips_[strips.end - 1].rows.size(), tiling.vector_lanes);
@@ -155,36 +177,6 @@ Range Block::hidden_keys(Index strip, Range keys) const {
   }
   hidden = hull(hidden, {next, keys.end});
   return hidden.empty() ? Range{} : hidden;
-}
-
-void Block::mark_visible(const Tile& tile, Word* bits) const {
-  const Range keys = tile.partial;
-  const Index words = divide_up(keys.size(), kWordBits);
-  const auto bits_of = [&](Range some, Index word) {
-    const Index first = keys.begin + (word * kWordBits);
-    return bits_between({some.begin - first, some.end - first});
-  };
-  for (Index index = 0; index < tile.lanes.size(); ++index) {
-    const Lane& lane = lanes_[tile.lanes.begin + index];
-    const bool is_interval = lane.span_count == 1 && lane.first_span->set == kSolid;
-    for (Index word = 0; word < words; ++word) {
-      bits[(word * kMaxTileLanes) + index] =
-          is_interval ? bits_of(lane.first_span->keys(), word) : 0;
-    }
-    if (is_interval) continue;
-    for (const Span& span : lane.spans())
-      problem_.plan->sets.mark(span, keys, bits + index, kMaxTileLanes);
-  }
-  // A tile may reach over pairs that are the row kernel's.
-  for (Index first = 0; first < tile.lanes.size() && row_step_ > 0; first += kStripRows) {
-    for (const Run& run : runs((tile.lanes.begin + first) / kStripRows, keys)) {
-      for (Index word = 0; word < words && is_for_rows(run); ++word) {
-        const Word kept = ~bits_of(run.keys(), word);
-        for (Index index = first; index < first + kStripRows; ++index)
-          bits[(word * kMaxTileLanes) + index] &= kept;
-      }
-    }
-  }
 }
 
 void Block::fill_blind_rows(const Tensor& tensor, double value) const {

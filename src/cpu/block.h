@@ -25,6 +25,13 @@ struct Section {
 Section make_section(const Problem& problem, Index batch, Index key_head, const Slice& slice,
                      Range strips);
 
+/// The block of `all` that begins at strip `first`, if each row holds `features` numbers. It has no
+/// strips if `all` has none left.
+Section block_of(const Problem& problem, const Section& all, Index first, Index features);
+
+/// The hull of the section's keys.
+Range keys_of(const Section& section);
+
 /// A rectangle of pairs for the tile kernel.
 struct Tile {
   Range lanes;
@@ -35,9 +42,8 @@ struct Tile {
 
 /// How a kernel wants its tiles cut.
 struct Tiling {
-  Index panel_strips;   // A tile stays within an aligned group of this many strips,
-  Index vector_lanes;   // has a multiple of this many lanes,
-  double split_saving;  // and is halved if that saves this share of its pairs.
+  Index panel_strips;  // A tile stays within an aligned group of this many strips,
+  Index vector_lanes;  // and has a multiple of this many lanes.
 };
 
 /// Lane 16 s + r is row r of strip s.
@@ -63,6 +69,9 @@ class Block {
   const Lane& lane(Index index) const { return lanes_[index]; }
   std::span<const Strip> strips() const { return strips_; }
   bool has_tiles() const { return has_tiles_; }
+  Range keys() const { return keys_; }
+  /// The visible share of the pairs among which the row kernel works; 0 if it has none.
+  double row_density() const { return row_density_; }
 
   /// The next keys after `previous` that have tiles, `most` at most; empty at the end.
   Range next_tile_keys(Range previous, Index most) const;
@@ -70,12 +79,8 @@ class Block {
   /// Cuts the work on `keys` into tiles. They last until the next call.
   std::span<const Tile> tiles(Range keys, const Tiling& tiling);
 
-  /// Bit i of `bits[w * kMaxTileLanes + l]` tells whether lane `tile.lanes.begin + l` attends to
-  /// key `tile.partial.begin + 32 w + i` in this tile.
-  void mark_visible(const Tile& tile, Word* bits) const;
-
-  /// The next keys after `previous` that the row kernel should take together; empty at the end.
-  Range next_row_keys(Range previous) const;
+  /// The next keys after `previous` that are the row kernel's, `most` at most; empty at the end.
+  Range next_row_keys(Range previous, Index most) const;
 
   /// The strip's runs that may overlap `keys`.
   std::span<const Run> runs(Index strip, Range keys) const;
@@ -94,7 +99,7 @@ class Block {
   Range keys_;
   bool has_tiles_ = false;
   bool has_blind_rows_ = false;
-  Index row_step_ = 0;  // 0 if nothing is for the row kernel.
+  double row_density_ = 0;
   Index tile_count_ = 0;
   std::array<Tile, kMaxBlockStrips> tiles_;
   std::array<Lane, kMaxBlockLanes> lanes_;

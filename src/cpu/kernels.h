@@ -14,7 +14,7 @@ namespace maskwise::detail::cpu {
 /// Rows of sums are padded to a multiple of this many elements, which every vector width divides.
 inline constexpr Index kRowPadding = 16;
 
-/// One block, over some or all of its keys.
+/// Any number of strips over all their keys, or one block over some of them.
 struct ForwardTask {
   Section section;
   Range keys;
@@ -38,9 +38,15 @@ struct BackwardTask {
   double nanoseconds;
 };
 
+/// The distance between rows of sums for keys. Wide rows are worked on a part at a time, and are
+/// set apart so that those parts fall on all sets of the caches.
+constexpr Index key_sum_stride(Index size) {
+  return (divide_up(size, kRowPadding) | (size > 128 ? 1 : 0)) * kRowPadding;
+}
+
 /// The elements of a `BackwardTask::part`.
 constexpr Index backward_part_size(Index keys, Index head_size, Index value_size) {
-  return keys * (round_up(head_size, kRowPadding) + round_up(value_size, kRowPadding));
+  return keys * (key_sum_stride(head_size) + key_sum_stride(value_size));
 }
 
 /// The kernels for one sum type.
@@ -70,13 +76,6 @@ struct Kernels {
 
 /// Throws if the set is not available.
 const Kernels& kernels_for(InstructionSet set);
-
-/// How many strips a block may have, for its rows to stay in the L2 cache.
-constexpr Index block_strips(Index features) {
-  constexpr Index kElements = 32768;
-  return std::clamp<Index>(kElements / (kMaxTileLanes * std::max<Index>(features, 1)) * 4, 4,
-                           kMaxBlockStrips);
-}
 
 /// Whether the row kernel can load vectors straight from a tensor's rows.
 constexpr bool is_read_in_place(const Tensor& tensor, Index element_bytes, Index vector_lanes) {

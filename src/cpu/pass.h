@@ -18,13 +18,6 @@ inline Costs costs_of(const Problem& problem, const Passes& kernels) {
                             is_read_in_place(problem.v, element, kernels.vector_lanes));
 }
 
-inline Range keys_of(const Slice& slice, Range strips) {
-  Range keys;
-  for (Index strip = strips.begin; strip < strips.end; ++strip)
-    keys = hull(keys, slice.strips[strip].keys);
-  return keys;
-}
-
 /// Runs `kernel(job)` for all jobs, the heaviest first, so that no thread is left with a long one.
 template <class Job, class Kernel>
 void run_heaviest_first(const Runtime& runtime, const std::vector<Job>& jobs,

@@ -14,11 +14,11 @@ RunFinder::RunFinder(const PlanData& plan, const Costs& costs)
       most_runs_(256 + (kStripRows * (plan.sets.stored_words() + std::ssize(plan.rows.spans)) /
                         plan.rows.rows())) {}
 
-Strip RunFinder::find(std::span<const Spans> rows, std::vector<Run>& runs) {
+Strip RunFinder::find(std::span<const Spans> rows, Range tiled_before, std::vector<Run>& runs) {
   rows_ = std::ssize(rows);
   best_.clear();
   const auto is_interval = [](Spans row) { return row.size() == 1 && row[0].set == kSolid; };
-  if (std::ranges::all_of(rows, is_interval)) find_in_intervals(rows);
+  if (std::ranges::all_of(rows, is_interval)) find_in_intervals(rows, tiled_before);
   if (best_.empty()) find_in_columns(rows);
 
   Strip strip{};
@@ -36,7 +36,7 @@ Strip RunFinder::find(std::span<const Spans> rows, std::vector<Run>& runs) {
   return strip;
 }
 
-void RunFinder::find_in_intervals(std::span<const Spans> rows) {
+void RunFinder::find_in_intervals(std::span<const Spans> rows, Range tiled_before) {
   Range all = rows[0][0].keys();
   Range common = all;
   Index pairs = 0;
@@ -59,6 +59,8 @@ void RunFinder::find_in_intervals(std::span<const Spans> rows) {
       if (!run.keys.empty()) best_.push_back(run);
     }
   }
+  // The last few rows of a sequence find their keys in the cache if they stay with the others.
+  if (!common.empty() && !overlap(common, tiled_before).empty()) return;
   other_.assign(1, {all, RunKind::kRows, pairs});
   keep_cheaper();
 }

@@ -13,7 +13,8 @@ class RunFinder {
   RunFinder(const PlanData& plan, const Costs& costs);
 
   /// Appends the runs to `runs`, and returns a strip with their place, pairs and cost filled in.
-  Strip find(std::span<const Spans> rows, std::vector<Run>& runs);
+  /// `tiled_before` holds the keys of the strip before it, if the tile kernel has all of that.
+  Strip find(std::span<const Spans> rows, Range tiled_before, std::vector<Run>& runs);
 
  private:
   struct Candidate {
@@ -23,7 +24,7 @@ class RunFinder {
   };
   using Candidates = std::vector<Candidate>;
 
-  void find_in_intervals(std::span<const Spans> rows);
+  void find_in_intervals(std::span<const Spans> rows, Range tiled_before);
   void find_in_columns(std::span<const Spans> rows);
   /// Joins the columns into runs, giving the row kernel those with fewer than `least_pairs`.
   void join_columns(double least_pairs, Candidates& runs) const;

@@ -39,7 +39,9 @@ Slice make_slice(const Problem& problem, Index batch, Index key_head, RunFinder&
       biased = biased || plan.biased[index] != 0;
     }
     if (count > 0) {
-      Strip strip = finder.find(std::span(rows).first(count), slice.runs);
+      const bool follows_tiles = !slice.strips.empty() && slice.strips.back().row_pairs == 0;
+      Strip strip = finder.find(std::span(rows).first(count),
+                                follows_tiles ? slice.strips.back().keys : Range{}, slice.runs);
       strip.rows = {first, first + count};
       strip.keys = keys;
       strip.biased = biased;

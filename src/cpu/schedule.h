@@ -69,6 +69,13 @@ class RowOrder {
     return {batch, (key_head * group_) + (row / queries_), row % queries_};
   }
 
+  /// The heads that have about the queries from `first` to `last` among the rows between the two.
+  Range heads_between(RowId first, RowId last) const {
+    if (!heads_agree_) return {first.head, first.head + 1};
+    const Index lowest = last.head - (last.head % group_);
+    return {lowest, lowest + group_};
+  }
+
   Index row(RowId id) const {
     const Index member = id.head % group_;
     return heads_agree_ ? (id.query * group_) + member : (member * queries_) + id.query;

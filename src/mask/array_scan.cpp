@@ -1,10 +1,54 @@
 // Scans an array's rows on several threads.
 #include "mask/array_scan.h"
 
+#include <atomic>
+#include <cstring>
+
 #include "base/parallel.h"
 #include "mask/span_algebra.h"
 
 namespace maskwise::detail {
+namespace {
+
+constexpr double kBytesPerNanosecond = 16;
+
+/// Whether each row equals the one at position 0 of `axis`. Rows must be compact.
+bool repeats_along(const Tensor& array, int axis, const Runtime& runtime) {
+  const RowGrid grid = grid_of(array);
+  const Index bytes = array.shape[3] * size_of(array.dtype);
+  const auto repeats = [&](RowId id) {
+    const std::byte* row = array.row(id.batch, id.head, id.query).data;
+    const Index position = std::array{id.batch, id.head, id.query}[axis];
+    return position == 0 || std::memcmp(row, row - (position * array.strides[axis]), bytes) == 0;
+  };
+  // Most arrays that don't repeat show it in their last row.
+  if (!repeats(grid.id(grid.rows() - 1))) return false;
+
+  const Runtime sized =
+      sized_for(runtime, static_cast<double>(grid.rows() * bytes) / (2 * kBytesPerNanosecond));
+  const Index step = divide_up(grid.rows(), sized.threads);
+  std::atomic<bool> differs = false;
+  parallel_for(sized, divide_up(grid.rows(), step), [&](Index part) {
+    RowId id = grid.id(part * step);
+    for (Index left = std::min(step, grid.rows() - (part * step)); left > 0 && !differs; --left) {
+      if (!repeats(id)) differs = true;
+      grid.advance(id);
+    }
+  });
+  return !differs;
+}
+
+}  // namespace
+
+Tensor without_repeats(Tensor array, const Runtime& runtime) {
+  const bool is_compact = array.shape[3] == 1 || array.strides[3] == size_of(array.dtype);
+  for (int axis = 2; axis >= 0 && is_compact && array.elements() > 0; --axis) {
+    if (array.shape[axis] == 1 || !repeats_along(array, axis, runtime)) continue;
+    array.shape[axis] = 1;
+    array.strides[axis] = 0;
+  }
+  return array;
+}
 
 void append_rows(const RowTable& part, SetId shift, RowTable& table) {
   const Index spans_before = std::ssize(table.spans);
@@ -74,7 +118,6 @@ ScannedArray scan_array(const Tensor& array, Range keys, const Planning& plannin
       table.end_row();
     }
   };
-  constexpr double kBytesPerNanosecond = 16;
   const double row_nanoseconds =
       20 + (static_cast<double>(entries * size_of(array.dtype)) / kBytesPerNanosecond);
   RowTable table = build_rows(grid, row_nanoseconds, planning, fill);

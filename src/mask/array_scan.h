@@ -29,6 +29,10 @@ struct ScannedArray {
   std::vector<Levels> levels;  // For each row of a float array.
 };
 
+/// The array without the batch, head and query axes along which it only repeats itself, as a
+/// padding mask that was copied out for each query does.
+Tensor without_repeats(Tensor array, const Runtime& runtime);
+
 /// The array's last axis stands for `keys`: an entry for each, or one for all.
 ScannedArray scan_array(const Tensor& array, Range keys, const Planning& planning);
 

@@ -37,7 +37,7 @@ void fill_empty(PlanData& plan) {
 }
 
 ScannedArray scan_floats(const Tensor& array, const Planning& planning) {
-  return scan_array(array, {0, planning.shape.keys}, planning);
+  return scan_array(without_repeats(array, planning.runtime), {0, planning.shape.keys}, planning);
 }
 
 void plan_mask(const Mask& mask, const PlanRequest& request, PlanData& plan) {

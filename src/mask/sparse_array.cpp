@@ -11,6 +11,8 @@
 namespace maskwise::detail {
 namespace {
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 /// The entries in the order that they were given.
 class Entries {
  public:
@@ -23,10 +25,6 @@ class Entries {
     std::ranges::copy(array.shape, outline.shape.begin());
     check_broadcast(outline, scores, "mask");
     shape_ = align_right(outline).shape;
-    if (shape_[3] != scores.keys) {
-      fail("attention: the sparse mask has shape ", shape_text(outline), ", but there are ",
-           scores.keys, " keys; expected a column for each.");
-    }
     values_ = list_of(array.values, array.values);
     for (Index axis = 0; axis < rank_; ++axis) {
       if (is_float(array.coordinates[axis].dtype)) {
@@ -37,6 +35,7 @@ class Entries {
   }
 
   Index size() const { return values_.size; }
+  Index columns() const { return shape_[3]; }
   RowGrid grid() const { return {{shape_[0], shape_[1], shape_[2]}}; }
 
   Index row(Index entry) const {
@@ -114,13 +113,32 @@ void refuse_if_inside_out(const std::vector<double>& values) {
        "True there and pass ~dense(mask).");
 }
 
+/// One column stands for all keys, and is no larger as a dense array.
+ScannedArray scan_column(const ListedEntries& listed, bool is_bias, const Planning& planning) {
+  auto storage = std::make_shared<const Buffer>(listed.rows() * sizeof(double));
+  auto* column = reinterpret_cast<double*>(storage->data());
+  for (Index row = 0; row < listed.rows(); ++row) {
+    const Index first = listed.starts[row];
+    const bool is_shown = first < listed.starts[row + 1] && (is_bias || listed.values[first] != 0);
+    column[row] = -kInfinity;
+    if (is_shown) column[row] = is_bias ? listed.values[first] : 0;
+  }
+  const auto [batches, heads, queries] = listed.shape;
+  ScannedArray scanned =
+      scan_array(row_major(storage->data(), DType::kFloat64, {batches, heads, queries, 1}),
+                 {0, planning.shape.keys}, planning);
+  scanned.entries.storage = std::move(storage);
+  return scanned;
+}
+
 }  // namespace
 
 ScannedArray scan_sparse(const SparseArray& array, const Planning& planning) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  auto listed = std::make_shared<ListedEntries>(sort_into_rows({array, planning.shape}));
+  const Entries entries(array, planning.shape);
+  auto listed = std::make_shared<ListedEntries>(sort_into_rows(entries));
   const bool is_bias = is_float(array.values.dtype);
   if (is_bias) refuse_if_inside_out(listed->values);
+  if (entries.columns() != planning.shape.keys) return scan_column(*listed, is_bias, planning);
   std::vector<Levels> levels(is_bias ? listed->rows() : 0, {0, kInfinity, -kInfinity, false});
 
   const auto fill = [&](Range rows, RowTable& table, KeySets& sets) {

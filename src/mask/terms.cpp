@@ -203,7 +203,8 @@ class Binder {
   }
 
   TermPointer bind(const Dense& dense, const Scope& scope) {
-    const Tensor array = over_scores(dense.array, planning_.shape, "mask");
+    const Tensor array =
+        without_repeats(over_scores(dense.array, planning_.shape, "mask"), planning_.runtime);
     return bind_scanned(scan_array(array, {0, planning_.shape.keys}, planning_), scope);
   }
 

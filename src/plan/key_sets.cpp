@@ -126,39 +126,6 @@ void KeySets::mark(Span span, Range keys, Word* bits, Index stride) const {
   });
 }
 
-Index KeySets::list(Spans row, Range& keys, Key* out, Index capacity) const {
-  Index count = 0;
-  for (const Span& span : row) {
-    const Range wanted = overlap(span.keys(), keys);
-    if (wanted.empty()) continue;
-    Index resume = wanted.end;
-    if (span.set == kSolid) {
-      resume = std::min(wanted.end, wanted.begin + capacity - count);
-      for (Index key = wanted.begin; key < resume; ++key) out[count++] = static_cast<Key>(key);
-    } else if (span.set > 0 && is_list(span.set)) {
-      const std::span<const Key> listed = members_in(span.set, wanted);
-      const Index taken = std::min(std::ssize(listed), capacity - count);
-      std::copy_n(listed.begin(), taken, out + count);
-      count += taken;
-      if (taken < std::ssize(listed)) resume = listed[taken];
-    } else {
-      for_each_word(span, wanted, [&](Index first, Word word) {
-        for (; word != 0 && count < capacity; word &= word - 1) {
-          out[count++] = static_cast<Key>(first + std::countr_zero(word));
-        }
-        if (word != 0) resume = first + std::countr_zero(word);
-        return word == 0;
-      });
-    }
-    if (resume < wanted.end) {
-      keys.begin = resume;
-      return count;
-    }
-  }
-  keys.begin = keys.end;
-  return count;
-}
-
 Index KeySets::count(Span span) const {
   if (span.set == kSolid) return span.keys().size();
   if (is_list(span.set)) {

@@ -70,6 +70,7 @@ class KeySets {
   bool is_list(SetId set) const { return entry(set).is_list; }
   /// The members of a set that is stored as a list.
   std::span<const Key> members(SetId set) const;
+  std::span<const Key> members_in(SetId set, Range keys) const;
   /// A range that holds all members of the set whose id, or whose complement's id, is given.
   Range bounds(SetId set) const { return entry(set).bounds; }
   Index stored_words() const { return std::ssize(bits_) + std::ssize(lists_); }
@@ -77,10 +78,6 @@ class KeySets {
   /// Sets bit i of `bits[i / 32 * stride]` for each key `keys.begin + i` in `keys` that the span
   /// holds, and leaves all other bits as they are.
   void mark(Span span, Range keys, Word* bits, Index stride = 1) const;
-
-  /// Writes the row's keys that lie in `keys`, and returns how many. When `capacity` stops it,
-  /// `keys` is left holding the range still to be listed; otherwise it is left empty.
-  Index list(Spans row, Range& keys, Key* out, Index capacity) const;
 
   Index count(Span span) const;
 
@@ -99,7 +96,6 @@ class KeySets {
 
   const Entry& entry(SetId set) const { return entries_[(set < 0 ? -set : set) - 1]; }
   SetId add(const Entry& entry);
-  std::span<const Key> members_in(SetId set, Range keys) const;
   /// Calls `use(first, word)` for the span's keys in `keys`, 32 at a time from `keys.begin`, until
   /// it returns false.
   template <class Use>

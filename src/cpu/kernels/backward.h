@@ -5,6 +5,9 @@
 // Dividing the gradient by the row's total, and not each weight, saves a multiplication a pair.
 #pragma once
 
+#include <numeric>
+#include <utility>
+
 #include "cpu/kernels/dropout.h"
 #include "cpu/kernels/scores.h"
 #include "cpu/kernels/visibility.h"
@@ -20,8 +23,8 @@ struct KeySums {
 
   /// Lays them out in `backward_part_size` elements.
   static KeySums in(T* memory, Range keys, const Problem& problem) {
-    const Matrix<T> k{memory, padded(problem.head_size())};
-    return {keys, k, {k[keys.size()], padded(problem.value_size())}};
+    const Matrix<T> k{memory, key_sum_stride(problem.head_size())};
+    return {keys, k, {k[keys.size()], key_sum_stride(problem.value_size())}};
   }
 };
 
@@ -31,9 +34,9 @@ class BlockBackward {
 
  public:
   static void run(const Problem& problem, const BackwardTensors& tensors, const BackwardTask& task,
-                  Block& block, const KeySums<T>& sums) {
+                  Block& block, const KeySums<T>& sums, Lookahead& lookahead) {
     Scratch scratch;
-    BlockBackward backward(scratch, problem, tensors, task, block, sums);
+    BlockBackward backward(scratch, problem, tensors, task, block, sums, lookahead);
     backward.load_gradients();
     backward.work_through_tiles();
     backward.work_through_lists();
@@ -50,17 +53,24 @@ class BlockBackward {
 
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): load_gradients fills the lanes in use.
   BlockBackward(Scratch& scratch, const Problem& problem, const BackwardTensors& tensors,
-                const BackwardTask& task, Block& block, const KeySums<T>& sums)
+                const BackwardTask& task, Block& block, const KeySums<T>& sums,
+                Lookahead& lookahead)
       : scratch_(scratch),
         problem_(problem),
         tensors_(tensors),
         task_(task),
         block_(block),
         sums_(sums),
-        queries_(load_lanes(scratch, block, problem.q, static_cast<T>(problem.scale))),
-        gradients_(load_lanes(scratch, block, tensors.out_gradient, T{1})),
+        lookahead_(lookahead),
+        queries_(load(problem.q, static_cast<T>(problem.scale))),
+        gradients_(load(tensors.out_gradient, 1)),
         query_sums_(take_rows<T>(scratch, block.lanes(), problem.head_size())),
         dropout_(problem, block) {}
+
+  Matrix<T> load(const Tensor& tensor, T factor) const {
+    return load_lanes(block_, {0, block_.lanes()}, tensor, factor,
+                      take_rows<T>(scratch_, block_.lanes(), tensor.shape[3]));
+  }
 
   Row row_of(const Tensor& tensor, const Lane& lane) const {
     return tensor.row(block_.batch(), lane.head, lane.query);
@@ -103,48 +113,49 @@ class BlockBackward {
       clear(query_sums_.data, block_.lanes() * query_sums_.stride);
       return;
     }
-    constexpr Tiling kTiling{
-        .panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes, .split_saving = 0.1};
+    constexpr Tiling kTiling{.panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes};
     const Index head_size = problem_.head_size();
     const Index value_size = problem_.value_size();
-    const Scores scorer(scratch_, problem_, block_, queries_);
+    const Scores scorer(scratch_, problem_, block_, lookahead_,
+                        [&](Index lane) { return queries_.from(lane); });
     const Matrix<T> weights = Scores::take_tile(scratch_);
     const Matrix<T> slopes = Scores::take_tile(scratch_);
     const Matrix<T> score_gradients = Scores::take_tile(scratch_);
     const Matrix<T> bias_rows = take_rows<T>(scratch_, V::kLanes, kKeyTile);
-    const KeyTiles<T> k(scratch_, problem_.k, block_, kKeyTile);
-    const KeyTiles<T> v(scratch_, problem_.v, block_, kKeyTile);
+    KeyTiles<T> k(scratch_, problem_.k, block_, kKeyTile, Reading::kDownColumns);
+    KeyTiles<T> v(scratch_, problem_.v, block_, kKeyTile, Reading::kAlongRows);
+    TileBits bits(scratch_, problem_.plan->sets, block_);
     const Panels<T, kPanel> gradients(scratch_, block_.lanes(), value_size);
-    const Panels<T, kPanel> query_sums(scratch_, block_.lanes(), head_size);
+    Panels<T, kPanel> query_sums(scratch_, block_.lanes(), head_size);
     const bool finite_queries = is_finite(queries_, block_.lanes(), padded(head_size));
     const bool finite_gradients = is_finite(gradients_, block_.lanes(), padded(value_size));
     alignas(64) std::uint32_t key_hashes[kKeyTile];
 
-    gradients.read(gradients_);
-    query_sums.clear();
-    for (Range keys = block_.next_tile_keys({}, kKeyTile); !keys.empty();
-         keys = block_.next_tile_keys(keys, kKeyTile)) {
-      const Matrix<T> key_rows = k.load(keys);
-      const Matrix<T> value_rows = v.load(keys);
+    gradients.read([&](Index lane) { return gradients_.from(lane); });
+    for (Range next = block_.next_tile_keys({}, kKeyTile); !next.empty();) {
+      const Range keys = std::exchange(next, block_.next_tile_keys(next, kKeyTile));
+      lookahead_.want_keys(problem_, block_, next);
+      k.load(keys);
+      v.load(keys);
+      bits.move_to(keys);
       if (dropout_.is_on()) Dropout<T>::hash_keys(keys, key_hashes);
       for (const Tile& tile : block_.tiles(keys, kTiling)) {
         const Index skipped = tile.keys.begin - keys.begin;
         const Index lane = tile.lanes.begin;
         const Index sum_row = tile.keys.begin - sums_.keys.begin;
-        const Visibility<T, kKeyTile> visibility(block_, tile);
-        scorer.compute(tile, key_rows.from(skipped), weights, slopes);
-        multiply<Left::kAsIs, T>({value_rows.from(skipped), gradients.at(lane), score_gradients,
-                                  tile.keys.size(), tile.lanes.size(), value_size, Old::kDropped});
+        const Visibility<T, kKeyTile> visibility(bits, tile, lookahead_);
+        scorer.compute(tile, k.of(tile), weights, slopes);
+        multiply<Left::kAsIs, T>({v.of(tile), gradients.at(lane), score_gradients, tile.keys.size(),
+                                  tile.lanes.size(), value_size, Old::kDropped, lookahead_});
         if (dropout_.is_on()) {
           differentiate<true>(tile, key_hashes + skipped, weights, score_gradients);
         } else {
           differentiate<false>(tile, nullptr, weights, score_gradients);
         }
-        visibility.hide(weights, 0);
-        visibility.hide(score_gradients, 0);
+        visibility.hide(0, weights, score_gradients);
         if (task_.bias_gradient) add_to_bias(tile, score_gradients, bias_rows);
         if (problem_.softcap > 0) {
-          visibility.hide(slopes, 0);
+          visibility.hide(0, slopes);
           for (Index key = 0; key < tile.keys.size(); ++key)
             scale(score_gradients[key], slopes[key], tile.lanes.size());
         }
@@ -152,8 +163,7 @@ class BlockBackward {
                                   sums_.v.from(sum_row));
         visibility.sum_over_lanes(score_gradients, queries_.from(lane), head_size, finite_queries,
                                   sums_.k.from(sum_row));
-        visibility.sum_over_keys(key_rows.from(skipped), head_size, score_gradients,
-                                 query_sums.at(lane), nullptr);
+        visibility.sum_over_keys(k, score_gradients, query_sums, nullptr);
       }
     }
     query_sums.write(query_sums_);
@@ -210,7 +220,11 @@ class BlockBackward {
         const Lane& lane = block_.lane(tile.lanes.begin + first + index);
         if (!lane.sees_keys()) continue;
         const Row sums = bias_gradient_of(lane).part(tile.keys);
-        const Index whole = sums.stride == 0 ? 0 : keys - (keys % V::kLanes);
+        if (sums.stride == 0) {
+          sums.at<T>(0) += precise_sum(rows[index], keys);
+          continue;
+        }
+        const Index whole = keys - (keys % V::kLanes);
         add_row(rows[index], &sums.at<T>(0), whole);
         for (Index key = whole; key < keys; ++key) sums.at<T>(key) += rows[index][key];
       }
@@ -218,36 +232,61 @@ class BlockBackward {
   }
 
   void work_through_lists() {
-    if (block_.next_row_keys({}).empty()) return;
-    const KeyRows<T> k(scratch_, problem_.k, block_);
-    const KeyRows<T> v(scratch_, problem_.v, block_);
-    const ListScores<T> scorer(problem_, block_, queries_, k);
-    alignas(64) T weights[ListScores<T>::kSize] = {};
-    alignas(64) T slopes[ListScores<T>::kSize] = {};
-    alignas(64) T score_gradients[ListScores<T>::kSize] = {};
-    for_each_key_list(problem_, block_, [&](const KeyList& list) {
-      const Index lane = list.lane;
-      scorer.compute(list, weights, slopes);
-      v.dot(list, gradients_[lane], score_gradients);
-      for (Index index = 0; index < list.count; index += V::kLanes) {
-        differentiate(
-            weights + index, score_gradients + index, V(largest_[lane]), V(delta_[lane]), [&](V x) {
-              if (!dropout_.is_on()) return x;
-              return select(dropout_.lane(lane).kept(Dropout<T>::hash_keys(list.keys + index)), x,
-                            V(0));
-            });
+    if (block_.row_density() == 0) return;
+    const Index head_size = problem_.head_size();
+    const Index value_size = problem_.value_size();
+    Turns turns(scratch_, problem_.plan->sets, block_);
+    KeyRows<T> k(scratch_, problem_.k, block_);
+    KeyRows<T> v(scratch_, problem_.v, block_);
+    T* weights = scratch_.take<T>(Turns::kCapacity);
+    T* score_gradients = scratch_.take<T>(Turns::kCapacity);
+    const auto rows_of = [](Matrix<T> rows) {
+      return [rows](Index lane, Range features) { return rows[lane] + features.begin; };
+    };
+    turns.for_each<T>(std::max(head_size, value_size), [&](const Turn& turn) {
+      v.dot(turn, rows_of(gradients_), score_gradients);
+      k.dot(turn, rows_of(queries_), weights);
+      for (const KeyList& list : turn.lists) {
+        lookahead_.advance_by_lines(2 * kLinesPerList);
+        differentiate(list, weights + list.start, score_gradients + list.start);
       }
-      if (task_.bias_gradient) {
-        const Row sums = bias_gradient_of(block_.lane(lane));
-        for (Index index = 0; index < list.count; ++index)
-          sums.at<T>(list.keys[index]) += score_gradients[index];
-      }
-      if (problem_.softcap > 0) scale(score_gradients, slopes, list.count);
-      k.add_weighted(list, score_gradients, 1, query_sums_[lane]);
-      scatter(list, weights, gradients_[lane], problem_.value_size(), sums_.v, sums_.keys.begin);
-      scatter(list, score_gradients, queries_[lane], problem_.head_size(), sums_.k,
-              sums_.keys.begin);
+      k.add_weighted(turn, score_gradients, nullptr, query_sums_);
+      scatter(turn, weights, gradients_, value_size, sums_.v, sums_.keys.begin);
+      scatter(turn, score_gradients, queries_, head_size, sums_.k, sums_.keys.begin);
     });
+  }
+
+  /// Turns a list's products into weights, and the weights' gradients into the products'.
+  void differentiate(const KeyList& list, T* products, T* gradients) const {
+    const Index lane = list.lane;
+    alignas(64) T slopes[KeyList::kCapacity];
+    ListScores<T>(problem_, block_).complete(list, products, slopes);
+    for (Index index = 0; index < list.count; index += V::kLanes) {
+      differentiate(
+          products + index, gradients + index, V(largest_[lane]), V(delta_[lane]), [&](V x) {
+            if (!dropout_.is_on()) return x;
+            return select(dropout_.lane(lane).kept(Dropout<T>::hash_keys(list.keys + index)), x,
+                          V(0));
+          });
+    }
+    if (task_.bias_gradient) add_to_bias(list, gradients);
+    if (problem_.softcap > 0) scale(gradients, slopes, list.count);
+  }
+
+  void add_to_bias(const KeyList& list, const T* score_gradients) const {
+    const Row sums = bias_gradient_of(block_.lane(list.lane));
+    if (sums.stride == 0) {
+      sums.at<T>(0) += precise_sum(score_gradients, list.count);
+      return;
+    }
+    for (Index index = 0; index < list.count; ++index) {
+      sums.at<T>(list.keys[index]) += score_gradients[index];
+    }
+  }
+
+  /// For a bias that is the same for all keys, whose terms cancel.
+  static T precise_sum(const T* terms, Index count) {
+    return static_cast<T>(std::accumulate(terms, terms + count, 0.0));
   }
 
   void write_query_gradients() const {
@@ -266,6 +305,7 @@ class BlockBackward {
   const BackwardTask& task_;
   Block& block_;
   KeySums<T> sums_;
+  Lookahead& lookahead_;
   Matrix<T> queries_;    // Times the scale.
   Matrix<T> gradients_;  // g, times dropout's scale.
   Matrix<T> query_sums_;

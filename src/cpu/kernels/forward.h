@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "cpu/kernels/dropout.h"
 #include "cpu/kernels/scores.h"
@@ -32,17 +33,24 @@ class Forward {
   static constexpr Index kPanel = std::max(kStripRows, kTileVectors* V::kLanes);
 
   static void run(const Problem& problem, const ForwardTensors& tensors, const ForwardTask& task) {
-    Scratch scratch;
-    Block block(problem, task.section, task.keys);
-    T* memory =
-        task.part != nullptr
-            ? reinterpret_cast<T*>(task.part)
-            : scratch.take<T>(forward_part_size(task.section.strips.size(), problem.value_size()));
-    const Softmax<T> softmax = Softmax<T>::in(memory, block.lanes(), problem.value_size());
-    Forward forward(scratch, problem, block, softmax);
-    forward.attend_to_tiles();
-    forward.attend_to_lists();
-    if (task.part == nullptr) finish(problem, block, softmax, tensors);
+    const Index features = problem.head_size() + problem.value_size();
+    const Section& all = task.section;
+    Section section =
+        task.part != nullptr ? all : block_of(problem, all, all.strips.begin, features);
+    do {
+      Scratch scratch;
+      Block block(problem, section, overlap(task.keys, keys_of(section)));
+      const Index size = forward_part_size(section.strips.size(), problem.value_size());
+      T* memory = task.part != nullptr ? reinterpret_cast<T*>(task.part) : scratch.take<T>(size);
+      const Softmax<T> softmax = Softmax<T>::in(memory, block.lanes(), problem.value_size());
+      const Section next = block_of(problem, all, section.strips.end, features);
+
+      Forward forward(scratch, problem, block, softmax);
+      if (!next.strips.empty()) forward.lookahead_.want(problem.q, problem, next);
+      forward.lookahead_.want(tensors.out, problem, section);
+      forward.attend(task.part == nullptr ? &tensors : nullptr);
+      section = next;
+    } while (!section.strips.empty());
   }
 
   static void join(const Problem& problem, const ForwardTensors& tensors,
@@ -67,7 +75,7 @@ class Forward {
         }
       }
     }
-    finish(problem, block, all, tensors);
+    finish(problem, block, all, tensors, [&](Index lane) { return all.values.from(lane); });
   }
 
  private:
@@ -81,7 +89,6 @@ class Forward {
         problem_(problem),
         block_(block),
         softmax_(softmax),
-        queries_(load_lanes(scratch, block, problem.q, static_cast<T>(problem.scale))),
         dropout_(problem, block) {
     for (Index lane = 0; lane < block.lanes(); lane += V::kLanes) {
       V(kLowest<T>).store(softmax.largest + lane);
@@ -89,39 +96,57 @@ class Forward {
     }
   }
 
-  void attend_to_tiles() {
-    if (!block_.has_tiles()) {
-      clear(softmax_.values.data, block_.lanes() * softmax_.values.stride);
+  T scale() const { return static_cast<T>(problem_.scale); }
+
+  /// Writes the results to `tensors`, or if that is null leaves the sums unfinished.
+  void attend(const ForwardTensors* tensors) {
+    const Index size = problem_.value_size();
+    Panels<T, kPanel> output(scratch_, block_.has_tiles() ? block_.lanes() : 0, size);
+    if (block_.has_tiles()) attend_to_tiles(output);
+    if (tensors != nullptr && block_.row_density() == 0) {
+      const Matrix<T> rows = take_rows<T>(scratch_, kStripRows, size);
+      finish(problem_, block_, softmax_, *tensors,
+             [&](Index lane) { return output.write_strip(lane, rows); });
       return;
     }
-    constexpr Tiling kTiling{
-        .panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes, .split_saving = 0.1};
-    const Scores scorer(scratch_, problem_, block_, queries_);
+    for (Index lane = 0; lane < block_.lanes(); lane += kStripRows) {
+      output.write_strip(lane, softmax_.values.from(lane));
+    }
+    if (block_.row_density() > 0) attend_to_lists();
+    if (tensors == nullptr) return;
+    finish(problem_, block_, softmax_, *tensors,
+           [&](Index lane) { return softmax_.values.from(lane); });
+  }
+
+  void attend_to_tiles(Panels<T, kPanel>& output) {
+    constexpr Tiling kTiling{.panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes};
+    const Matrix<T> strip = take_rows<T>(scratch_, kStripRows, problem_.head_size());
+    const Scores scorer(scratch_, problem_, block_, lookahead_, [&](Index lane) {
+      return load_lanes(block_, {lane, lane + kStripRows}, problem_.q, scale(), strip);
+    });
     const Matrix<T> scores = Scores::take_tile(scratch_);
-    const KeyTiles<T> k(scratch_, problem_.k, block_, kKeyTile);
-    const KeyTiles<T> v(scratch_, problem_.v, block_, kKeyTile);
-    const Panels<T, kPanel> output(scratch_, block_.lanes(), problem_.value_size());
+    KeyTiles<T> k(scratch_, problem_.k, block_, kKeyTile, Reading::kAlongRows);
+    KeyTiles<T> v(scratch_, problem_.v, block_, kKeyTile, Reading::kDownColumns);
+    TileBits bits(scratch_, problem_.plan->sets, block_);
     alignas(64) T rescale[kPanel];
     alignas(64) std::uint32_t key_hashes[kKeyTile];
 
-    output.clear();
-    for (Range keys = block_.next_tile_keys({}, kKeyTile); !keys.empty();
-         keys = block_.next_tile_keys(keys, kKeyTile)) {
-      const Matrix<T> key_rows = k.load(keys);
-      const Matrix<T> value_rows = v.load(keys);
+    for (Range next = block_.next_tile_keys({}, kKeyTile); !next.empty();) {
+      const Range keys = std::exchange(next, block_.next_tile_keys(next, kKeyTile));
+      lookahead_.want_keys(problem_, block_, next);
+      k.load(keys);
+      v.load(keys);
+      bits.move_to(keys);
       if (dropout_.is_on()) Dropout<T>::hash_keys(keys, key_hashes);
       for (const Tile& tile : block_.tiles(keys, kTiling)) {
-        const Index skipped = tile.keys.begin - keys.begin;
-        const Visibility<T, kKeyTile> visibility(block_, tile);
-        scorer.compute(tile, key_rows.from(skipped), scores);
-        visibility.hide(scores, -kInfinity<T>);
+        const Visibility<T, kKeyTile> visibility(bits, tile, lookahead_);
+        scorer.compute(tile, k.of(tile), scores);
+        visibility.hide(-kInfinity<T>, scores);
         weigh(tile, scores, rescale);
-        if (dropout_.is_on()) drop(tile, key_hashes + skipped, scores);
-        visibility.sum_over_keys(value_rows.from(skipped), problem_.value_size(), scores,
-                                 output.at(tile.lanes.begin), rescale);
+        if (dropout_.is_on()) drop(tile, key_hashes + (tile.keys.begin - keys.begin), scores);
+        visibility.sum_over_keys(v, scores, output, rescale);
       }
     }
-    output.write(softmax_.values);
   }
 
   /// Turns scores into weights, and writes the factor by which each lane's earlier sums shrink.
@@ -169,15 +194,27 @@ class Forward {
   }
 
   void attend_to_lists() {
-    if (block_.next_row_keys({}).empty()) return;
-    const KeyRows<T> k(scratch_, problem_.k, block_);
-    const KeyRows<T> v(scratch_, problem_.v, block_);
-    const ListScores<T> scorer(problem_, block_, queries_, k);
-    alignas(64) T scores[ListScores<T>::kSize] = {};
-    for_each_key_list(problem_, block_, [&](const KeyList& list) {
-      scorer.compute(list, scores);
-      const T rescale = weigh(list, scores);
-      v.add_weighted(list, scores, rescale, softmax_.values[list.lane]);
+    Turns turns(scratch_, problem_.plan->sets, block_);
+    KeyRows<T> k(scratch_, problem_.k, block_);
+    KeyRows<T> v(scratch_, problem_.v, block_);
+    const ListScores<T> scorer(problem_, block_);
+    T* scores = scratch_.take<T>(Turns::kCapacity);
+    T* rescale = scratch_.take<T>(Turns::kCapacity / kRowPadding);
+    alignas(64) T query[kChunkFeatures];
+    const auto query_of = [&](Index index, Range features) {
+      const Lane& lane = block_.lane(index);
+      load_row(problem_.q.row(block_.batch(), lane.head, lane.query).part(features), query,
+               scale());
+      return query;
+    };
+    turns.for_each<T>(std::max(problem_.head_size(), problem_.value_size()), [&](const Turn& turn) {
+      k.dot(turn, query_of, scores);
+      for (T* factor = rescale; const KeyList& list : turn.lists) {
+        scorer.complete(list, scores + list.start);
+        lookahead_.advance_by_lines(kLinesPerList);
+        *factor++ = weigh(list, scores + list.start);
+      }
+      v.add_weighted(turn, scores, rescale, softmax_.values);
     });
   }
 
@@ -185,6 +222,8 @@ class Forward {
   T weigh(const KeyList& list, T* scores) const {
     const Index count = list.count;
     const T before = softmax_.largest[list.lane];
+    T* last = scores + ((count - 1) & -V::kLanes);
+    V(-kInfinity<T>).store_where(lanes_from<T>(scores + count - last), last);
     V tops(before);
     for (Index index = 0; index < count; index += V::kLanes)
       tops = max(V::load(scores + index), tops);
@@ -206,10 +245,14 @@ class Forward {
     return shrink;
   }
 
+  /// `strip_values(lane)` gives the sums of the strip that begins at that lane.
+  template <class StripValues>
   static void finish(const Problem& problem, const Block& block, const Softmax<T>& softmax,
-                     const ForwardTensors& tensors) {
+                     const ForwardTensors& tensors, const StripValues& strip_values) {
+    Matrix<T> values{};
     const auto keep_scale = static_cast<T>(problem.keep_scale());
     for (Index index = 0; index < block.lanes(); ++index) {
+      if (index % kStripRows == 0) values = strip_values(index);
       const Lane& lane = block.lane(index);
       if (!lane.sees_keys()) continue;
       T largest = softmax.largest[index];
@@ -226,7 +269,7 @@ class Forward {
         return tensor.row(block.batch(), lane.head, lane.query);
       };
       // The total is 0 only if every score was -inf.
-      store_row(softmax.values[index], row_of(tensors.out), total == 0 ? 0 : factor / total);
+      store_row(values[index % kStripRows], row_of(tensors.out), total == 0 ? 0 : factor / total);
       if (tensors.lse)
         row_of(tensors.lse).template at<T>(0) = largest + static_cast<T>(std::log(double{total}));
       if (tensors.statistics) {
@@ -243,8 +286,8 @@ class Forward {
   const Problem& problem_;
   Block& block_;
   Softmax<T> softmax_;
-  Matrix<T> queries_;  // Times the scale.
   Dropout<T> dropout_;
+  Lookahead lookahead_;
 };
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

@@ -37,16 +37,28 @@ void run_backward(const Problem& problem, const BackwardTensors& tensors,
   const KeySums<T> sums = KeySums<T>::in(memory, task.keys, problem);
 
   // A block holds each of its rows in both orders, and a gradient beside it.
-  const Index step = block_strips(2 * (problem.head_size() + problem.value_size()));
+  const Index features = 2 * (problem.head_size() + problem.value_size());
   const Section& all = task.section;
-  Index first = all.strips.begin;
+  Section section = block_of(problem, all, all.strips.begin, features);
   do {
-    const Range strips{first, std::min(first + step, all.strips.end)};
-    Block block(problem, make_section(problem, all.batch, all.key_head, *all.slice, strips),
-                task.keys);
-    BlockBackward<T>::run(problem, tensors, task, block, sums);
-    first = strips.end;
-  } while (first < all.strips.end);
+    const Section next = block_of(problem, all, section.strips.end, features);
+    Lookahead lookahead;
+    if (next.strips.empty()) {
+      // Any more would push the block's own rows out of the cache.
+      const Range keys =
+          overlap(task.owned_keys, {0, task.owned_keys.begin + (2 * kMaxBlockLanes)});
+      lookahead.want(tensors.v_gradient, all.batch, all.key_head, keys);
+      lookahead.want(tensors.k_gradient, all.batch, all.key_head, keys);
+    } else {
+      for (const Tensor* rows : {&tensors.out, &tensors.out_gradient, &problem.q}) {
+        lookahead.want(*rows, problem, next);
+      }
+    }
+    lookahead.want(tensors.q_gradient, problem, section);
+    Block block(problem, section, keys_of(section));
+    BlockBackward<T>::run(problem, tensors, task, block, sums, lookahead);
+    section = next;
+  } while (!section.strips.empty());
   if (task.part == nullptr) write_key_gradients(sums, task.owned_keys, all, tensors);
 }
 

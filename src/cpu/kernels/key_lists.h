@@ -1,174 +1,160 @@
-// The row kernel's view of K or V: listed keys, with the features in the lanes.
+// The row kernel's work: for each row of a block, a list of the keys that it sees.
 #pragma once
 
-#include <array>
-#include <numeric>
+#include <algorithm>
+#include <span>
 
 #include "cpu/kernels/matrix.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
-/// Some keys that one row sees. The last is repeated up to a whole vector.
+/// Some keys that one row sees, rising. The last is repeated up to a multiple of kRowPadding.
 struct KeyList {
-  static constexpr Index kCapacity = 128;
+  static constexpr Index kCapacity = 512;
 
+  const Key* keys;
+  Index count;
+  Index start;  // Where its pairs lie in an array that has an entry for each pair of the turn.
   Index lane;
   bool biased;
-  Index count;
-  alignas(64) Key keys[kCapacity];
 };
 
-/// Calls `use(list)` for all the pairs of a block that are the row kernel's.
-template <class Use>
-void for_each_key_list(const Problem& problem, const Block& block, const Use& use) {
-  KeyList list;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled before each use.
-  for (Range keys = block.next_row_keys({}); !keys.empty(); keys = block.next_row_keys(keys)) {
-    for (Index strip = 0; strip < block.lanes() / kStripRows; ++strip) {
-      list.biased = block.strips()[strip].biased;
-      for (const Run& run : block.runs(strip, keys)) {
-        if (run.kind != RunKind::kRows) continue;
-        for (Index row = 0; row < block.strips()[strip].rows.size(); ++row) {
-          list.lane = (strip * kStripRows) + row;
-          for (Range rest = overlap(run.keys(), keys); !rest.empty();) {
-            list.count = problem.plan->sets.list(block.lane(list.lane).spans(), rest, list.keys,
-                                                 KeyList::kCapacity);
-            if (list.count == 0) break;
-            for (Index index = list.count; index < padded(list.count); ++index)
-              list.keys[index] = list.keys[list.count - 1];
-            use(list);
-          }
-        }
-      }
-    }
-  }
-}
+/// The lists that the row kernel takes through each of its steps together, so that the rows of K or
+/// V that one list brings into the cache serve the others.
+struct Turn {
+  Range keys;  // Holds all listed keys.
+  std::span<const KeyList> lists;
+  Index pairs;
+};
 
-/// Calls `use(first, width)` to cover `size` features by groups of `width` vectors, a constant.
-template <class T, int kVectors = 8, class Use>
-MASKWISE_INLINE void for_feature_groups(Index size, const Use& use, Index first = 0) {
-  constexpr Index kStep = kVectors * Vec<T>::kLanes;
-  for (; first + kStep <= size; first += kStep) use(first, std::integral_constant<int, kVectors>{});
-  if constexpr (kVectors > 1) for_feature_groups<T, kVectors / 2>(size, use, first);
-}
+/// The row kernel takes wider heads this many features at a time.
+inline constexpr Index kChunkFeatures = 128;
 
-/// sums[key] += weights[i] * row for each listed key. Row 0 of `sums` is key `first_key`.
+/// About as many cache lines as memory delivers while a list's scores become weights.
+inline constexpr Index kLinesPerList = 4;
+
+inline constexpr Index kHalfOfL1 = Index{16} << 10;
+inline constexpr Index kHalfOfL2 = Index{256} << 10;
+
+/// The keys whose rows take so many bytes.
 template <class T>
-void scatter(const KeyList& list, const T* weights, const T* row, Index size, Matrix<T> sums,
-             Index first_key) {
-  using V = Vec<T>;
-  const Index count = list.count;
-  for_feature_groups<T>(round_up(size, V::kLanes), [&](Index first, auto vectors) {
-    V values[vectors.value];
-    MASKWISE_UNROLL
-    for (int vector = 0; vector < vectors.value; ++vector)
-      values[vector] = V::load(row + first + (vector * V::kLanes));
-    for (Index index = 0; index < count; ++index) {
-      T* sum = sums[list.keys[index] - first_key] + first;
-      const V weight(weights[index]);
-      MASKWISE_UNROLL
-      for (int vector = 0; vector < vectors.value; ++vector) {
-        fma(weight, values[vector], V::load(sum + (vector * V::kLanes)))
-            .store(sum + (vector * V::kLanes));
-      }
-    }
-  });
+Index cached_keys(Index features, Index bytes = kHalfOfL2) {
+  return bytes / (padded(std::clamp<Index>(features, 1, kChunkFeatures)) * Index{sizeof(T)});
 }
 
-template <class T>
-class KeyRows {
-  using V = Vec<T>;
-
+class Turns {
  public:
-  KeyRows(Scratch& scratch, const Tensor& tensor, const Block& block)
-      : first_(tensor.row(block.batch(), block.key_head(), 0)),
-        key_stride_(tensor.strides[2]),
-        size_(round_up(first_.size, V::kLanes)),
-        in_place_(is_read_in_place(tensor, size_of(tensor.dtype), V::kLanes)),
-        gathered_(take_rows<T>(scratch, in_place_ ? 0 : KeyList::kCapacity, first_.size)) {}
+  /// The most that a turn's lists take up, with their padding.
+  static constexpr Index kCapacity = 32768;
 
-  /// Writes the dot product of `row` and each listed key, and anything finite or not after those,
-  /// up to a multiple of four.
-  void dot(const KeyList& list, const T* row, T* products) const {
-    with_rows(list, [&](auto row_of) {
-      Index index = 0;
-      for (; index + 4 < list.count; index += 8) dot_group<8>(row, row_of, index, products);
-      if (index < list.count) dot_group<4>(row, row_of, index, products);
-    });
-  }
+  Turns(Scratch& scratch, const KeySets& sets, const Block& block)
+      : sets_(sets),
+        block_(block),
+        keys_(scratch.take<Key>(kCapacity)),
+        lists_(scratch.take<KeyList>(kCapacity / kRowPadding)) {}
 
-  /// sum = sum * rescale + the listed keys' rows, each times its weight.
-  void add_weighted(const KeyList& list, const T* weights, T rescale, T* sum) const {
-    const Index count = list.count;
-    with_rows(list, [&](auto row_of) {
-      for_feature_groups<T>(size_, [&](Index first, auto vectors) {
-        V sums[vectors.value];
-        MASKWISE_UNROLL
-        for (int vector = 0; vector < vectors.value; ++vector) sums[vector] = V(0);
-        for (Index index = 0; index < count; ++index) {
-          const auto* values = row_of(index) + first;
-          const V weight(weights[index]);
-          MASKWISE_UNROLL
-          for (int vector = 0; vector < vectors.value; ++vector) {
-            sums[vector] = fma(weight, V::load(values + (vector * V::kLanes)), sums[vector]);
-          }
-        }
-        MASKWISE_UNROLL
-        for (int vector = 0; vector < vectors.value; ++vector) {
-          T* to = sum + first + (vector * V::kLanes);
-          fma(V::load(to), V(rescale), sums[vector]).store(to);
-        }
-      });
-    });
+  /// Calls `use(turn)` for all the pairs of the block that are the row kernel's.
+  template <class T, class Use>
+  void for_each(Index features, const Use& use) {
+    const Index step = keys_per_turn<T>(features);
+    for (Range keys = block_.next_row_keys({}, step); !keys.empty();
+         keys = block_.next_row_keys(keys, step)) {
+      const auto flush = [&] {
+        if (list_count_ > 0) use(Turn{keys, {lists_, lists_ + list_count_}, pairs_});
+        list_count_ = pairs_ = start_ = 0;
+      };
+      for (Index strip = 0; strip < std::ssize(block_.strips()); ++strip) {
+        if (block_.strips()[strip].row_pairs > 0) list_strip(strip, keys, flush);
+      }
+      flush();
+    }
   }
 
  private:
-  /// Calls `use(row_of)`, where `row_of(i)` points to the features of the list's key i.
-  template <class Use>
-  MASKWISE_INLINE void with_rows(const KeyList& list, const Use& use) const {
-    if (!in_place_) {
-      for (Index index = 0; index < round_up(list.count, 4); ++index) {
-        load_row(Row{first_.data + (list.keys[index] * key_stride_), first_.dtype, first_.size,
-                     first_.stride},
-                 gathered_[index]);
-      }
-      use([rows = gathered_](Index index) { return rows[index]; });
-      return;
-    }
-    with_float_type(first_.dtype, [&]<class Stored>(Stored) {
-      if constexpr (kHasVectorForm<T, Stored>) {
-        use([data = first_.data, stride = key_stride_, keys = list.keys](Index index) {
-          return reinterpret_cast<const Stored*>(data + (keys[index] * stride));
-        });
-      }
-    });
+  static constexpr Index kPieceKeys = KeyList::kCapacity / 2;
+
+  /// Few enough to stay in the nearest cache that still leaves the lists long.
+  template <class T>
+  Index keys_per_turn(Index features) const {
+    constexpr double kShortestList = 16;
+    const auto keys_for = [&](double pairs) {
+      return static_cast<Index>(std::min(pairs / block_.row_density(), 0x1p30));
+    };
+    const Index in_l1 = cached_keys<T>(features, kHalfOfL1);
+    if (in_l1 >= keys_for(kShortestList)) return in_l1;
+    const Index most = keys_for(0.85 * kCapacity / static_cast<double>(block_.lanes()));
+    return std::min(std::max(cached_keys<T>(features), keys_for(kShortestList)), most);
   }
 
-  template <int kKeys, class RowOf>
-  MASKWISE_INLINE void dot_group(const T* row, const RowOf& row_of, Index first,
-                                 T* products) const {
-    decltype(row_of(0)) keys[kKeys];
-    V sums[kKeys];
-    MASKWISE_UNROLL
-    for (int key = 0; key < kKeys; ++key) {
-      keys[key] = row_of(first + key);
-      sums[key] = V(0);
+  template <class Flush>
+  void list_strip(Index strip, Range keys, const Flush& flush) {
+    const std::span<const Run> runs = block_.runs(strip, keys);
+    for (Index row = 0; row < block_.strips()[strip].rows.size(); ++row) {
+      const Index lane = (strip * kStripRows) + row;
+      const auto end_list = [&] {
+        if (count_ > 0) close(lane, block_.strips()[strip].biased);
+        if (start_ + KeyList::kCapacity + kRowPadding > kCapacity) flush();
+      };
+      for (const Run& run : runs) {
+        if (run.kind != RunKind::kRows) continue;
+        for (const Span& span : block_.lane(lane).spans()) {
+          for (Range rest = overlap(overlap(span.keys(), keys), run.keys()); !rest.empty();) {
+            if (count_ > kPieceKeys) end_list();
+            rest.begin = append_piece(span.set, rest);
+          }
+        }
+      }
+      end_list();
     }
-    for (Index feature = 0; feature < size_; feature += V::kLanes) {
-      const V values = V::load(row + feature);
-      MASKWISE_UNROLL
-      for (int key = 0; key < kKeys; ++key)
-        sums[key] = fma(values, V::load(keys[key] + feature), sums[key]);
-    }
-    MASKWISE_UNROLL
-    for (int key = 0; key < kKeys; key += 4)
-      store_sums(sums[key], sums[key + 1], sums[key + 2], sums[key + 3], products + first + key);
   }
 
-  Row first_;
-  Index key_stride_;
-  Index size_;
-  bool in_place_;
-  Matrix<T> gathered_;
+  /// Appends up to kPieceKeys of a set's keys, and returns the key to go on from.
+  Index append_piece(SetId set, Range keys) {
+    Key* end = keys_ + start_ + count_;
+    if (set > 0 && sets_.is_list(set)) {
+      const std::span<const Key> members = sets_.members_in(set, keys);
+      const Index count = std::min(std::ssize(members), kPieceKeys);
+      std::copy_n(members.begin(), count, end);
+      count_ += count;
+      return count < std::ssize(members) ? members[count] : keys.end;
+    }
+    keys.end = std::min(keys.end, keys.begin + (kPieceWords * kWordBits));
+    Word bits[kPieceWords] = {};
+    if (set == kSolid) {
+      keys.end = std::min(keys.end, keys.begin + kPieceKeys);
+      for (Key key = 0; key < static_cast<Key>(keys.size()); ++key)
+        end[key] = static_cast<Key>(keys.begin) + key;
+      count_ += keys.size();
+      return keys.end;
+    }
+    sets_.mark(make_span(keys, set), keys, bits);
+    Index count = 0;
+    for (const Word* word = bits; !keys.empty() && count + kWordBits <= kPieceKeys; ++word) {
+      count += list_bits(*word, static_cast<Key>(keys.begin), end + count);
+      keys.begin += kWordBits;
+    }
+    count_ += count;
+    return keys.begin;
+  }
+  static constexpr Index kPieceWords = 32;
+
+  void close(Index lane, bool biased) {
+    Key* keys = keys_ + start_;
+    std::fill_n(keys + count_, kRowPadding, keys[count_ - 1]);
+    lists_[list_count_++] = {keys, count_, start_, lane, biased};
+    pairs_ += count_;
+    start_ += padded(count_);
+    count_ = 0;
+  }
+
+  const KeySets& sets_;
+  const Block& block_;
+  Key* keys_;
+  KeyList* lists_;
+  Index list_count_ = 0;
+  Index pairs_ = 0;
+  Index start_ = 0;  // Of the open list.
+  Index count_ = 0;
 };
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

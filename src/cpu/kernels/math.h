@@ -32,6 +32,15 @@ T min_of(Vec<T> a) {
   return reduce(a, [](Vec<T> x, Vec<T> y) { return min(x, y); });
 }
 
+/// The mask of the lanes from `first` on.
+template <class T>
+auto lanes_from(Index first) {
+  static constexpr std::array<std::uint32_t, 16> kNumbers = {1, 2,  3,  4,  5,  6,  7,  8,
+                                                             9, 10, 11, 12, 13, 14, 15, 16};
+  return Vec<T>::greater(Vec<T>::load_words(kNumbers.data()),
+                         Words(static_cast<std::uint32_t>(first)));
+}
+
 /// The Taylor coefficients of 2^r, from r^1 on.
 template <class T, std::size_t kDegree>
 constexpr std::array<T, kDegree> taylor_of_exp2() {
@@ -51,6 +60,10 @@ inline constexpr auto kTaylor = taylor_of_exp2<T, sizeof(T) == 4 ? 7 : 13>();
 /// A minimax fit, within 1e-7 of 2^r for |r| <= 1/2 with two terms fewer.
 inline constexpr std::array kShortFit = {0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151277F,
                                          0.00132647273F};
+
+/// The same for r from 0 to 1.
+inline constexpr std::array kFractionFit = {0.693151312F, 0.24016445F, 0.0557999133F,
+                                            0.00901703002F, 0.00186713021F};
 
 template <class T, std::size_t kDegree>
 MASKWISE_INLINE Vec<T> horner(const std::array<T, kDegree>& coefficients, Vec<T> x) {
@@ -83,10 +96,15 @@ MASKWISE_INLINE Exponent<T> split_exponent(Vec<T> x) {
 /// For x up to 88. It gives exactly 1 for 0 and exactly 0 for -inf, and keeps NaN.
 template <class T>
 MASKWISE_INLINE Vec<T> exp(Vec<T> x) {
-  const auto [power, rest] = split_exponent(x);
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (requires { fraction(x); }) {
+    x = x * Vec<T>(std::numbers::log2e_v<T>);
+    const Vec<T> rest = fraction(x);
+    return scale_by_power(fma(horner(kFractionFit, rest), rest, Vec<T>(1)), x);
+  } else if constexpr (std::is_same_v<T, float>) {
+    const auto [power, rest] = split_exponent(x);
     return power * fma(horner(kShortFit, rest), rest, Vec<T>(1));
   } else {
+    const auto [power, rest] = split_exponent(x);
     return power * fma(horner(kTaylor<T>, rest), rest, Vec<T>(1));
   }
 }

@@ -30,7 +30,7 @@ constexpr Index spread_stride(Index columns) {
   return (divide_up(columns, kLineElements<T>) | 1) * kLineElements<T>;
 }
 
-constexpr Index padded(Index size) { return round_up(size, kRowPadding); }
+constexpr Index padded(Index size) { return (size + kRowPadding - 1) & -kRowPadding; }
 
 template <class T>
 Matrix<T> take_rows(Scratch& scratch, Index rows, Index size) {
@@ -47,21 +47,35 @@ void clear(T* data, Index count) {
 template <class T, class Stored>
 inline constexpr bool kHasVectorForm = (sizeof(T) == 8) == (sizeof(Stored) == 8);
 
+template <class Stored, class T>
+MASKWISE_INLINE void load_row_of(const Row& row, T* to, T factor) {
+  using V = Vec<T>;
+  const Index size = row.size;
+  Index index = 0;
+  if constexpr (kHasVectorForm<T, Stored>) {
+    const auto* from = reinterpret_cast<const Stored*>(row.data);
+    const Index whole = row.stride == sizeof(Stored) ? size & -V::kLanes : 0;
+    for (; index < whole; index += V::kLanes) (V::load(from + index) * V(factor)).store(to + index);
+  }
+  if (index == padded(size)) return;
+  for (Index rest = index; rest < padded(size); rest += V::kLanes) V(0).store(to + rest);
+  for (; index < size; ++index) to[index] = convert<T>(row.at<Stored>(index)) * factor;
+}
+
 /// Reads a row of any float type and stride, times `factor`, and pads it with zeros.
 template <class T>
 void load_row(const Row& row, T* to, T factor = 1) {
-  using V = Vec<T>;
-  with_float_type(row.dtype, [&]<class Stored>(Stored) {
-    const Index size = row.size;
-    Index index = 0;
-    if constexpr (kHasVectorForm<T, Stored>) {
-      const auto* from = reinterpret_cast<const Stored*>(row.data);
-      const Index whole = row.stride == sizeof(Stored) ? size - (size % V::kLanes) : 0;
-      for (; index < whole; index += V::kLanes)
-        (V::load(from + index) * V(factor)).store(to + index);
+  with_float_type(row.dtype, [&]<class Stored>(Stored) { load_row_of<Stored>(row, to, factor); });
+}
+
+/// The same for `count` rows that lie `step` bytes apart.
+template <class T>
+MASKWISE_NOINLINE void load_rows(Row first, Index count, Index step, Matrix<T> to) {
+  with_float_type(first.dtype, [=]<class Stored>(Stored) {
+    for (Index index = 0; index < count; ++index) {
+      load_row_of<Stored>({first.data + (index * step), first.dtype, first.size, first.stride},
+                          to[index], T{1});
     }
-    for (Index rest = index; rest < padded(size); rest += V::kLanes) V(0).store(to + rest);
-    for (; index < size; ++index) to[index] = convert<T>(row.at<Stored>(index)) * factor;
   });
 }
 
@@ -103,93 +117,39 @@ void transpose(Matrix<T> from, Index rows, Index columns, Matrix<T> to) {
 template <class T>
 bool is_finite(Matrix<T> matrix, Index rows, Index columns) {
   using V = Vec<T>;
-  // x - x is 0 unless x is infinite or NaN.
+  // 0 x is 0 unless x is infinite or NaN. Four sums hide the latency.
   const Index whole = columns - (columns % V::kLanes);
-  std::uint32_t bad = 0;
-  for (Index row = 0; row < rows; ++row) {
-    const T* values = matrix[row];
-    V sum(0);
-    T rest = 0;
-    for (Index column = 0; column < whole; column += V::kLanes)
-      sum = fma(V::load(values + column), V(0), sum);
-    for (Index column = whole; column < columns; ++column) rest += values[column] * 0;
-    bad |= bits_of(differs(sum, V(rest)));
+  V sums[4] = {V(0), V(0), V(0), V(0)};
+  T rest = 0;
+  for (Index first = 0; first < rows; first += 4) {
+    for (Index column = 0; column < whole; column += V::kLanes) {
+      MASKWISE_UNROLL
+      for (int turn = 0; turn < 4; ++turn) {
+        const T* row = matrix[std::min(first + turn, rows - 1)];
+        sums[turn] = fma(V::load(row + column), V(0), sums[turn]);
+      }
+    }
   }
-  return bad == 0;
+  for (Index row = 0; row < rows && whole < columns; ++row) {
+    for (Index column = whole; column < columns; ++column) rest += matrix[row][column] * 0;
+  }
+  return bits_of(differs(sums[0] + sums[1] + sums[2] + sums[3], V(rest))) == 0;
 }
 
-/// A block's rows with the queries in the lanes: for each panel of kPanel lanes, one row a feature.
-template <class T, Index kPanel>
-class Panels {
- public:
-  static constexpr Index kStride =
-      kPanel > kTileVectors* Vec<T>::kLanes ? spread_stride<T>(kPanel) : kPanel;
-
-  Panels(Scratch& scratch, Index lanes, Index features)
-      : lanes_(lanes),
-        features_(padded(features)),
-        data_(scratch.take<T>(divide_up(lanes, kPanel) * features_ * kStride)) {}
-
-  /// The features of the lanes from `lane` to the end of its panel.
-  Matrix<T> at(Index lane) const {
-    return {data_ + (lane / kPanel * features_ * kStride) + (lane % kPanel), kStride};
-  }
-
-  void clear() const {
-    for (Index lane = 0; lane < lanes_; lane += kStripRows) {
-      for (Index feature = 0; feature < features_; ++feature)
-        MASKWISE_ISA::clear(at(lane)[feature], kStripRows);
-    }
-  }
-
-  void read(Matrix<T> rows) const {
-    for (Index lane = 0; lane < lanes_; lane += kStripRows)
-      transpose(rows.from(lane), kStripRows, features_, at(lane));
-  }
-
-  void write(Matrix<T> rows) const {
-    for (Index lane = 0; lane < lanes_; lane += kStripRows)
-      transpose(at(lane), features_, kStripRows, rows.from(lane));
-  }
-
- private:
-  Index lanes_;
-  Index features_;
-  T* data_;
-};
-
-/// Gives the tile kernel the rows of K or V, in place if they are of the sum type and close enough
-/// together to spread over the cache, and otherwise as a copy.
+/// Reads the rows of a tensor for some of a block's lanes. Those that see nothing become zeros,
+/// whatever they hold.
 template <class T>
-class KeyTiles {
- public:
-  KeyTiles(Scratch& scratch, const Tensor& tensor, const Block& block, Index most_keys)
-      : first_(tensor.row(block.batch(), block.key_head(), 0)),
-        key_stride_(tensor.strides[2]),
-        in_place_(tensor.dtype == sum_type(tensor.dtype) && first_.stride == sizeof(T) &&
-                  key_stride_ % kAwkwardStride != 0),
-        copy_(take_rows<T>(scratch, in_place_ ? 0 : most_keys, first_.size)) {}
-
-  /// Row 0 is key `keys.begin`. A copy lasts until the next call.
-  Matrix<T> load(Range keys) const {
-    Row row = first_;
-    row.data += keys.begin * key_stride_;
-    if (in_place_)
-      return {reinterpret_cast<T*>(row.data), key_stride_ / static_cast<Index>(sizeof(T))};
-    for (Index key = 0; key < keys.size(); ++key) {
-      load_row(Row{row.data + (key * key_stride_), row.dtype, row.size, row.stride}, copy_[key]);
+Matrix<T> load_lanes(const Block& block, Range lanes, const Tensor& tensor, T factor,
+                     Matrix<T> to) {
+  for (Index index = 0; index < lanes.size(); ++index) {
+    const Lane& lane = block.lane(lanes.begin + index);
+    if (lane.sees_keys()) {
+      load_row(tensor.row(block.batch(), lane.head, lane.query), to[index], factor);
+    } else {
+      clear(to[index], padded(tensor.shape[3]));
     }
-    return copy_;
   }
-
- private:
-  // Rows a multiple of this apart fall on an eighth of the L1 sets, or fewer.
-  static constexpr Index kAwkwardStride = 512;
-
-  Row first_;
-  Index key_stride_;
-  bool in_place_;
-  Matrix<T> copy_;
-};
+  return to;
+}
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

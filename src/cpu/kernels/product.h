@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 
+#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/matrix.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
@@ -24,6 +25,7 @@ struct Product {
   Index lanes;  // Whole vectors.
   Index depth;
   Old old;
+  Lookahead& lookahead;
   const T* rescale = nullptr;  // A factor for each lane.
 };
 
@@ -35,6 +37,7 @@ template <Left kLeft, int kRows, int kVectors, class T, class Guard>
 MASKWISE_INLINE void multiply_registers(const Product<T>& p, Index first_row, Index first_lane,
                                         const Guard& guard) {
   using V = Vec<T>;
+  p.lookahead.advance(kRows * kVectors * p.depth);
   const Index row_step = kLeft == Left::kAsIs ? p.a.stride : 1;
   const Index depth_step = kLeft == Left::kAsIs ? 1 : p.a.stride;
   const Index b_stride = p.b.stride;

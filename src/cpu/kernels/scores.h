@@ -1,25 +1,11 @@
 // From products to scores: the scaled queries, the softcap and the biases. Both passes use this.
 #pragma once
 
-#include "cpu/kernels/key_lists.h"
+#include "cpu/kernels/key_rows.h"
+#include "cpu/kernels/panels.h"
 #include "cpu/kernels/product.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
-
-/// Reads the block's rows of a tensor. Those that see nothing become zeros, whatever they hold.
-template <class T>
-Matrix<T> load_lanes(Scratch& scratch, const Block& block, const Tensor& tensor, T factor) {
-  const Matrix<T> rows = take_rows<T>(scratch, block.lanes(), tensor.shape[3]);
-  for (Index index = 0; index < block.lanes(); ++index) {
-    const Lane& lane = block.lane(index);
-    if (lane.sees_keys()) {
-      load_row(tensor.row(block.batch(), lane.head, lane.query), rows[index], factor);
-    } else {
-      clear(rows[index], padded(tensor.shape[3]));
-    }
-  }
-  return rows;
-}
 
 /// Caps `count` scores, rounded up to whole vectors. `slopes`, if given, gets the derivatives.
 template <class T>
@@ -40,13 +26,17 @@ class TileScores {
   using V = Vec<T>;
 
  public:
-  TileScores(Scratch& scratch, const Problem& problem, const Block& block, Matrix<T> queries)
+  /// `strip_rows(lane)` gives the scaled queries of the strip that begins at that lane.
+  template <class StripRows>
+  TileScores(Scratch& scratch, const Problem& problem, const Block& block, Lookahead& lookahead,
+             const StripRows& strip_rows)
       : problem_(problem),
         block_(block),
+        lookahead_(lookahead),
         queries_(scratch, block.lanes(), problem.head_size()),
         bias_rows_(take_rows<T>(scratch, kStripRows, kMostKeys)),
         bias_lanes_(take_rows<T>(scratch, padded(kMostKeys), kStripRows)) {
-    queries_.read(queries);
+    queries_.read(strip_rows);
   }
 
   static Matrix<T> take_tile(Scratch& scratch) {
@@ -57,7 +47,7 @@ class TileScores {
   /// `slopes`, unless its data is null, gets the softcap's derivatives.
   void compute(const Tile& tile, Matrix<T> keys, Matrix<T> scores, Matrix<T> slopes = {}) const {
     multiply<Left::kAsIs, T>({keys, queries_.at(tile.lanes.begin), scores, tile.keys.size(),
-                              tile.lanes.size(), problem_.head_size(), Old::kDropped});
+                              tile.lanes.size(), problem_.head_size(), Old::kDropped, lookahead_});
     for (Index key = 0; problem_.softcap > 0 && key < tile.keys.size(); ++key) {
       apply_softcap(problem_.softcap, scores[key], tile.lanes.size(), slopes[key]);
     }
@@ -99,6 +89,7 @@ class TileScores {
 
   const Problem& problem_;
   const Block& block_;
+  Lookahead& lookahead_;
   Panels<T, kPanel> queries_;
   Matrix<T> bias_rows_;
   Matrix<T> bias_lanes_;
@@ -108,19 +99,13 @@ class TileScores {
 template <class T>
 class ListScores {
  public:
-  ListScores(const Problem& problem, const Block& block, Matrix<T> queries, const KeyRows<T>& keys)
-      : problem_(problem), block_(block), queries_(queries), keys_(keys) {}
+  ListScores(const Problem& problem, const Block& block) : problem_(problem), block_(block) {}
 
-  /// Fills the last vector up with -inf. `slopes`, if given, gets the softcap's derivatives.
-  void compute(const KeyList& list, T* scores, T* slopes = nullptr) const {
-    keys_.dot(list, queries_[list.lane], scores);
+  /// Turns a list's products into scores. `slopes`, if given, gets the softcap's derivatives.
+  void complete(const KeyList& list, T* scores, T* slopes = nullptr) const {
     if (problem_.softcap > 0) apply_softcap(problem_.softcap, scores, list.count, slopes);
     if (list.biased) add_biases(list, scores);
-    Vec<T>(-kInfinity<T>).store(scores + list.count);
   }
-
-  /// The size of an array of scores.
-  static constexpr Index kSize = KeyList::kCapacity + kRowPadding;
 
  private:
   void add_biases(const KeyList& list, T* scores) const {
@@ -145,8 +130,6 @@ class ListScores {
 
   const Problem& problem_;
   const Block& block_;
-  Matrix<T> queries_;
-  const KeyRows<T>& keys_;
 };
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

@@ -1,9 +1,19 @@
 // Keeps the hidden pairs of a tile out of its results.
 #pragma once
 
+#include "cpu/kernels/key_tiles.h"
+#include "cpu/kernels/panels.h"
 #include "cpu/kernels/product.h"
+#include "cpu/kernels/tile_bits.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
+
+/// Loading these leaves the arithmetic units free, which shifting would not.
+inline constexpr auto kSingleBits = [] {
+  std::array<Word, kWordBits> bits{};
+  for (unsigned bit = 0; bit < bits.size(); ++bit) bits[bit] = Word{1} << bit;
+  return bits;
+}();
 
 /// In the matrices here, row r is key `tile.keys.begin + r` and column l is lane
 /// `tile.lanes.begin + l`.
@@ -13,40 +23,43 @@ class Visibility {
 
  public:
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only the bits in use are written.
-  Visibility(const Block& block, const Tile& tile)
-      : keys_(tile.keys.size()),
+  Visibility(TileBits& source, const Tile& tile, Lookahead& lookahead)
+      : tile_(tile),
+        lookahead_(lookahead),
+        keys_(tile.keys.size()),
         lanes_(tile.lanes.size()),
         partial_{tile.partial.begin - tile.keys.begin, tile.partial.end - tile.keys.begin} {
-    if (!partial_.empty()) block.mark_visible(tile, bits_);
+    if (!partial_.empty()) source.mark(tile, {bits_, kMaxTileLanes});
   }
 
-  void hide(Matrix<T> pairs, T replacement) const {
-    for (Index first = 0; first < partial_.size(); first += kWordBits) {
-      const Index count = std::min(kWordBits, partial_.size() - first);
-      for (Index lane = 0; lane < lanes_; lane += V::kLanes) {
-        // Going down from the last key brings each key's bit to the sign in turn.
-        Words words = V::load_words(word_of(first, lane))
-                      << static_cast<unsigned>(kWordBits - count);
-        for (Index key = count - 1; key >= 0; --key, words = words << 1U) {
-          T* entry = pairs[partial_.begin + first + key] + lane;
-          select(V::greater(Words(0U), words), V::load(entry), V(replacement)).store(entry);
+  /// Replaces the hidden pairs of each matrix.
+  template <class... Matrices>
+  void hide(T replacement, Matrices... pairs) const {
+    const Range partial = partial_;
+    const Index lanes = lanes_;
+    for (Index first = 0; first < partial.size(); first += kWordBits) {
+      const Index count = std::min(kWordBits, partial.size() - first);
+      for (Index lane = 0; lane < lanes; lane += V::kLanes) {
+        const Words words = V::load_words(word_of(first, lane));
+        MASKWISE_UNROLL_TWICE
+        for (Index key = 0; key < count; ++key) {
+          const auto hidden = V::disjoint(words, Words(kSingleBits[key]));
+          (V(replacement).store_where(hidden, pairs[partial.begin + first + key] + lane), ...);
         }
       }
     }
   }
 
   /// sums[feature][lane] += rows[key][feature] * weights[key][lane], over the visible pairs.
-  void sum_over_keys(Matrix<T> rows, Index features, Matrix<T> weights, Matrix<T> sums,
+  template <Index kPanel>
+  void sum_over_keys(KeyTiles<T>& rows, Matrix<T> weights, Panels<T, kPanel>& sums,
                      const T* rescale) const {
-    const Product<T> product{rows,
-                             weights,
-                             sums,
-                             features,
-                             lanes_,
-                             keys_,
-                             rescale != nullptr ? Old::kRescaled : Old::kKept,
-                             rescale};
-    if (partial_.empty() || is_finite(rows.from(partial_.begin), partial_.size(), features)) {
+    Old old = rescale != nullptr ? Old::kRescaled : Old::kKept;
+    if (!sums.start_adding(tile_.lanes)) old = Old::kDropped;
+    const Product<T> product{
+        rows.of(tile_), weights, sums.at(tile_.lanes.begin), rows.features(), lanes_, keys_, old,
+        lookahead_,     rescale};
+    if (partial_.empty() || rows.are_finite()) {
       multiply<Left::kTransposed>(product);
       return;
     }
@@ -61,8 +74,8 @@ class Visibility {
   /// sums[key][feature] += weights[key][lane] * rows[lane][feature], over the visible pairs.
   void sum_over_lanes(Matrix<T> weights, Matrix<T> rows, Index features, bool rows_are_finite,
                       Matrix<T> sums) const {
-    const Product<T> product{weights, rows,      sums, keys_, round_up(features, V::kLanes),
-                             lanes_,  Old::kKept};
+    const Product<T> product{weights, rows,       sums,      keys_, round_up(features, V::kLanes),
+                             lanes_,  Old::kKept, lookahead_};
     if (rows_are_finite) {
       multiply<Left::kAsIs>(product);
       return;
@@ -84,6 +97,8 @@ class Visibility {
     return static_cast<unsigned>(kWordBits - 1 - ((key - partial_.begin) % kWordBits));
   }
 
+  const Tile& tile_;
+  Lookahead& lookahead_;
   Index keys_;
   Index lanes_;
   Range partial_;

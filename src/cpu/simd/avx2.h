@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#include <array>
+#include <bit>
 #include <cstdint>
 
 #include "base/dtype.h"
@@ -15,7 +17,7 @@ inline constexpr int kAccumulators = 12;
 inline constexpr int kTileVectors = 2;
 
 inline void prefetch(const void* address) {
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
 }
 
 struct Words {
@@ -47,6 +49,35 @@ inline std::uint32_t nonzero_bytes(const void* bytes) {
       _mm256_movemask_epi8(_mm256_cmpeq_epi8(load_256(bytes), _mm256_setzero_si256())));
 }
 
+/// For each byte, the numbers of its set bits.
+inline constexpr auto kBitNumbers = [] {
+  std::array<std::array<std::uint8_t, 8>, 256> table{};
+  for (unsigned byte = 0; byte < table.size(); ++byte) {
+    for (unsigned rest = byte, count = 0; rest != 0; rest &= rest - 1) {
+      table[byte][count++] = static_cast<std::uint8_t>(std::countr_zero(rest));
+    }
+  }
+  return table;
+}();
+
+/// Writes `first + i` for each bit i that is set, and returns how many. It may write 32 entries.
+inline Index list_bits(std::uint32_t word, std::int32_t first, std::int32_t* to) {
+  Index count = 0;
+  __m256i base = _mm256_set1_epi32(first);
+  MASKWISE_UNROLL
+  for (int turn = 0; turn < 4; ++turn, word >>= 8U) {
+    const __m256i numbers = _mm256_cvtepu8_epi32(_mm_loadu_si64(kBitNumbers[word & 255U].data()));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + count), _mm256_add_epi32(base, numbers));
+    count += std::popcount(word & 255U);
+    base = _mm256_add_epi32(base, _mm256_set1_epi32(8));
+  }
+  return count;
+}
+
+inline Words lanes_without_common_bits(Words a, Words b) {
+  return _mm256_cmpeq_epi32(_mm256_and_si256(a.raw, b.raw), _mm256_setzero_si256());
+}
+
 template <class T>
 struct Vec;
 
@@ -71,8 +102,14 @@ struct Vec<float> {
   static Mask greater(Words a, Words b) {
     return {_mm256_castsi256_ps(_mm256_cmpgt_epi32(a.raw, b.raw))};
   }
+  static Mask disjoint(Words a, Words b) {
+    return {_mm256_castsi256_ps(lanes_without_common_bits(a, b).raw)};
+  }
 
   void store(float* to) const { _mm256_storeu_ps(to, raw); }
+  void store_where(Mask mask, float* to) const {
+    _mm256_storeu_ps(to, _mm256_blendv_ps(_mm256_loadu_ps(to), raw, mask.raw));
+  }
   void store(Float16* to) const {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
                      _mm256_cvtps_ph(raw, _MM_FROUND_TO_NEAREST_INT));
@@ -169,8 +206,14 @@ struct Vec<double> {
   static Mask greater(Words a, Words b) {
     return {_mm256_castsi256_pd(_mm256_cmpgt_epi32(a.raw, b.raw))};
   }
+  static Mask disjoint(Words a, Words b) {
+    return {_mm256_castsi256_pd(lanes_without_common_bits(a, b).raw)};
+  }
 
   void store(double* to) const { _mm256_storeu_pd(to, raw); }
+  void store_where(Mask mask, double* to) const {
+    _mm256_storeu_pd(to, _mm256_blendv_pd(_mm256_loadu_pd(to), raw, mask.raw));
+  }
 };
 
 using Doubles = Vec<double>;

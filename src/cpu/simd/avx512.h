@@ -12,6 +12,7 @@
 #include <immintrin.h>
 #endif
 
+#include <bit>
 #include <cstdint>
 
 #include "base/dtype.h"
@@ -24,7 +25,7 @@ inline constexpr int kAccumulators = 24;
 inline constexpr int kTileVectors = 4;
 
 inline void prefetch(const void* address) {
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
 }
 
 struct Words {
@@ -51,6 +52,19 @@ inline std::uint32_t nonzero_bytes(const void* bytes) {
   return _mm256_test_epi8_mask(load_256(bytes), load_256(bytes));
 }
 
+/// Writes `first + i` for each bit i that is set, and returns how many. It may write 32 entries.
+inline Index list_bits(std::uint32_t word, std::int32_t first, std::int32_t* to) {
+  const __m512i low =
+      _mm512_add_epi32(_mm512_set1_epi32(first),
+                       _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0));
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(16));
+  // Merging, since the form that zeroes waits for its old result on some processors.
+  _mm512_storeu_si512(to, _mm512_mask_compress_epi32(low, static_cast<__mmask16>(word), low));
+  _mm512_storeu_si512(to + std::popcount(word & 0xffffU),
+                      _mm512_mask_compress_epi32(high, static_cast<__mmask16>(word >> 16U), high));
+  return std::popcount(word);
+}
+
 template <class T>
 struct Vec;
 
@@ -73,8 +87,10 @@ struct Vec<float> {
   }
   static Words load_words(const std::uint32_t* from) { return _mm512_loadu_si512(from); }
   static Mask greater(Words a, Words b) { return {_mm512_cmpgt_epi32_mask(a.raw, b.raw)}; }
+  static Mask disjoint(Words a, Words b) { return {_mm512_testn_epi32_mask(a.raw, b.raw)}; }
 
   void store(float* to) const { _mm512_storeu_ps(to, raw); }
+  void store_where(Mask mask, float* to) const { _mm512_mask_storeu_ps(to, mask.raw, raw); }
   void store(Float16* to) const { store_256(to, _mm512_cvtps_ph(raw, _MM_FROUND_TO_NEAREST_INT)); }
   void store(BFloat16* to) const {
     const __m512i word = _mm512_castps_si512(raw);
@@ -109,6 +125,13 @@ inline std::uint32_t bits_of(Floats::Mask mask) { return mask.raw; }
 inline Floats exponent_from_low_bits(Floats a) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a.raw), 23));
 }
+
+/// x - floor(x), and 0 for an infinity.
+inline Floats fraction(Floats x) {
+  return _mm512_reduce_ps(x.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+/// a * 2^floor(x).
+inline Floats scale_by_power(Floats a, Floats x) { return _mm512_scalef_ps(a.raw, x.raw); }
 
 /// Leaves, in every 128-bit quarter, the join of all four.
 template <class Join>
@@ -181,8 +204,10 @@ struct Vec<double> {
     return _mm512_xor_si512(low, _mm512_slli_epi64(low, 32));
   }
   static Mask greater(Words a, Words b) { return {_mm512_cmpgt_epi64_mask(a.raw, b.raw)}; }
+  static Mask disjoint(Words a, Words b) { return {_mm512_testn_epi64_mask(a.raw, b.raw)}; }
 
   void store(double* to) const { _mm512_storeu_pd(to, raw); }
+  void store_where(Mask mask, double* to) const { _mm512_mask_storeu_pd(to, mask.raw, raw); }
 };
 
 using Doubles = Vec<double>;

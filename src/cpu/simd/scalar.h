@@ -56,6 +56,13 @@ inline std::uint32_t nonzero_bytes(const void* bytes) {
   return bits;
 }
 
+/// Writes `first + i` for each bit i that is set, and returns how many.
+inline Index list_bits(std::uint32_t word, std::int32_t first, std::int32_t* to) {
+  Index count = 0;
+  for (; word != 0; word &= word - 1) to[count++] = first + std::countr_zero(word);
+  return count;
+}
+
 template <class T>
 struct Vec {
   static constexpr Index kLanes = 4;
@@ -77,7 +84,13 @@ struct Vec {
       return std::bit_cast<std::int32_t>(a.raw[i]) > std::bit_cast<std::int32_t>(b.raw[i]);
     });
   }
+  static Mask disjoint(Words a, Words b) {
+    return by_lane<Mask>([&](auto i) { return (a.raw[i] & b.raw[i]) == 0; });
+  }
 
+  void store_where(Mask mask, T* to) const {
+    for (Index i = 0; i < kLanes; ++i) to[i] = mask.raw[i] != 0 ? raw[i] : to[i];
+  }
   template <class Stored>
   void store(Stored* to) const {
     for (Index i = 0; i < kLanes; ++i) to[i] = convert<Stored>(raw[i]);

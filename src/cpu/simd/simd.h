@@ -5,9 +5,11 @@
 //   Vec<T>      a register of floats or doubles, with + - * /, and
 //     Mask, load_words   a lane's condition, and a load of one word for each lane
 //     load, store        from and to T and, for float, the 16-bit types; any alignment
+//     store_where        stores the lanes whose condition holds
 //   fma, max, min        max and min return their second argument if either is NaN
-//   greater, at_least, differs, select, bits_of
-//   exponent_from_low_bits, reduce, store_sums, transpose, nonzero_bytes, prefetch
+//   greater, disjoint, at_least, differs, select, bits_of
+//   exponent_from_low_bits, reduce, store_sums, transpose, nonzero_bytes, list_bits, prefetch
+//   fraction, scale_by_power      only where they are single instructions
 //   kAccumulators, kTileVectors   the registers that a product may keep its sums in, and how many
 //                                 of them lie side by side
 #pragma once
@@ -20,7 +22,7 @@
 #else
 #define MASKWISE_INLINE inline __attribute__((always_inline))
 #define MASKWISE_NOINLINE __attribute__((noinline))
-#define MASKWISE_UNROLL _Pragma("GCC unroll 16")
+#define MASKWISE_UNROLL _Pragma("GCC unroll 32")
 #define MASKWISE_UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 

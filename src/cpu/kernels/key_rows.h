@@ -1,0 +1,234 @@
+// The row kernel's products with K or V: listed keys, with the features in the lanes.
+#pragma once
+
+#include <array>
+#include <numeric>
+#include <type_traits>
+
+#include "cpu/kernels/key_lists.h"
+
+namespace maskwise::detail::cpu::MASKWISE_ISA {
+
+/// Calls `use(features)` for each chunk of a head, and once for a head of size 0.
+template <class Use>
+MASKWISE_INLINE void for_each_chunk(Index size, const Use& use) {
+  for (Index first = 0; first == 0 || first < size; first += kChunkFeatures) {
+    use(Range{first, std::min(first + kChunkFeatures, size)});
+  }
+}
+
+/// Calls `use(first, width)` to cover `size` features by groups of `width` vectors, a constant.
+template <class T, int kVectors = 8, class Use>
+MASKWISE_INLINE void for_feature_groups(Index size, const Use& use, Index first = 0) {
+  constexpr Index kStep = kVectors * Vec<T>::kLanes;
+  for (; first + kStep - Vec<T>::kLanes < size; first += kStep) {
+    use(first, std::integral_constant<int, kVectors>{});
+  }
+  if constexpr (kVectors > 1) for_feature_groups<T, kVectors / 2>(size, use, first);
+}
+
+/// sums[key] += weight * rows[lane] for each pair. Row 0 of `sums` is key `first_key`.
+template <class T>
+MASKWISE_NOINLINE void scatter(const Turn& turn, const T* weights, Matrix<T> rows, Index size,
+                               Matrix<T> sums, Index first_key) {
+  using V = Vec<T>;
+  for_each_chunk(size, [&](Range features) {
+    for (const KeyList list : turn.lists) {
+      for_feature_groups<T>(
+          features.end,
+          [=](Index first, auto vectors) {
+            V values[vectors.value];
+            MASKWISE_UNROLL
+            for (int vector = 0; vector < vectors.value; ++vector) {
+              values[vector] = V::load(rows[list.lane] + first + (vector * V::kLanes));
+            }
+            for (Index index = 0; index < list.count; ++index) {
+              T* sum = sums[list.keys[index] - first_key] + first;
+              const V weight(weights[list.start + index]);
+              MASKWISE_UNROLL
+              for (int vector = 0; vector < vectors.value; ++vector) {
+                T* to = sum + (vector * V::kLanes);
+                fma(weight, values[vector], V::load(to)).store(to);
+              }
+            }
+          },
+          features.begin);
+    }
+  });
+}
+
+/// Key j's features begin `(j - first_key) * stride` elements after `data`.
+template <class Stored>
+struct KeyAddresses {
+  const Stored* data;
+  Index stride;
+  Index first_key;
+
+  const Stored* operator[](Key key) const { return data + ((key - first_key) * stride); }
+};
+
+template <class T>
+class KeyRows {
+  using V = Vec<T>;
+
+ public:
+  KeyRows(Scratch& scratch, const Tensor& tensor, const Block& block)
+      : first_(tensor.row(block.batch(), block.key_head(), 0)),
+        key_stride_(tensor.strides[2]),
+        can_stay_(is_read_in_place(tensor, size_of(tensor.dtype), V::kLanes)),
+        most_copied_(std::max(cached_keys<T>(first_.size), KeyList::kCapacity)),
+        copy_{nullptr, padded(std::min(first_.size, kChunkFeatures))} {
+    copy_.data = scratch.take<T>(most_copied_ * copy_.stride);
+  }
+
+  /// For each pair, the dot product of its key and its lane's row, of which `row_of(lane,
+  /// features)` gives a padded part. The products after a list's last are arbitrary.
+  template <class RowOf>
+  MASKWISE_NOINLINE void dot(const Turn& turn, const RowOf& row_of, T* products) {
+    alignas(64) T more[KeyList::kCapacity];
+    for_each_chunk(first_.size, [&](Range features) {
+      for_each_list(turn, features, [&](const KeyList& list, auto rows) {
+        T* to = features.begin == 0 ? products + list.start : more;
+        dot_list(list, rows, row_of(list.lane, features), features.size(), to);
+        if (to == more) add_row(more, products + list.start, list.count);
+      });
+    });
+  }
+
+  /// For each list, its lane's row of `sums` is multiplied by its factor in `rescale`, unless that
+  /// is null, and gains the keys' rows times their weights.
+  MASKWISE_NOINLINE void add_weighted(const Turn& turn, const T* weights, const T* rescale,
+                                      Matrix<T> sums) {
+    for_each_chunk(first_.size, [&](Range features) {
+      Index number = 0;
+      for_each_list(turn, features, [&](const KeyList& list, auto rows) {
+        add_list(list, rows, weights + list.start, rescale != nullptr ? rescale[number++] : 1,
+                 features.size(), sums[list.lane] + features.begin);
+      });
+    });
+  }
+
+ private:
+  static constexpr Index kReadsWorthACopy = 7;
+
+  /// Whether to copy the turn's keys side by side. That pays when each is read several times, and
+  /// they need converting, or lie on a fraction of the cache's sets or across its lines.
+  bool copies(const Turn& turn, Range features) const {
+    if (turn.keys.size() > most_copied_) return false;
+    if (!can_stay_) return turn.pairs >= turn.keys.size();
+    const bool is_compact = key_stride_ == features.size() * first_.stride &&
+                            reinterpret_cast<std::uintptr_t>(first_.data) % sizeof(V) == 0;
+    if (is_compact && first_.stride == sizeof(T)) return false;
+    return turn.pairs >= kReadsWorthACopy * turn.keys.size();
+  }
+
+  /// Calls `use(list, rows)`, where `rows[list.keys[i]]` points to those features of the key.
+  template <class Use>
+  MASKWISE_INLINE void for_each_list(const Turn& turn, Range features, const Use& use) {
+    const Row part = first_.part(features);
+    const auto row_of = [&](Index key) {
+      return Row{part.data + (key * key_stride_), part.dtype, part.size, part.stride};
+    };
+    if (copies(turn, features)) {
+      if (copied_keys_ != turn.keys || copied_features_ != features) {
+        load_rows(row_of(turn.keys.begin), turn.keys.size(), key_stride_, copy_);
+      }
+      copied_keys_ = turn.keys;
+      copied_features_ = features;
+      for (const KeyList& list : turn.lists) {
+        use(list, KeyAddresses<T>{copy_.data, copy_.stride, turn.keys.begin});
+      }
+    } else if (can_stay_) {
+      with_float_type(part.dtype, [&]<class Stored>(Stored) {
+        if constexpr (kHasVectorForm<T, Stored>) {
+          const KeyAddresses<Stored> rows{reinterpret_cast<const Stored*>(part.data),
+                                          key_stride_ / Index{sizeof(Stored)}, 0};
+          for (const KeyList& list : turn.lists) use(list, rows);
+        }
+      });
+    } else {
+      copied_keys_ = {};
+      for (KeyList list : turn.lists) {
+        for (Index index = 0; index < round_up(list.count, 4); ++index) {
+          load_row(row_of(list.keys[index]), copy_[index]);
+        }
+        list.keys = kCounting.data();
+        use(list, KeyAddresses<T>{copy_.data, copy_.stride, 0});
+      }
+    }
+  }
+
+  template <class Stored>
+  static MASKWISE_NOINLINE void dot_list(const KeyList& list, KeyAddresses<Stored> rows,
+                                         const T* row, Index size, T* products) {
+    const Key* keys = list.keys;
+    const Index count = list.count;
+    Index index = 0;
+    for (; index + 4 < count; index += 8)
+      dot_group<8>(keys + index, rows, row, size, products + index);
+    if (index < count) dot_group<4>(keys + index, rows, row, size, products + index);
+  }
+
+  template <int kKeys, class Stored>
+  static MASKWISE_INLINE void dot_group(const Key* keys, KeyAddresses<Stored> rows, const T* row,
+                                        Index size, T* products) {
+    const Stored* starts[kKeys];
+    V sums[kKeys];
+    MASKWISE_UNROLL
+    for (int key = 0; key < kKeys; ++key) {
+      starts[key] = rows[keys[key]];
+      sums[key] = V(0);
+    }
+    for (Index feature = 0; feature < size; feature += V::kLanes) {
+      const V values = V::load(row + feature);
+      MASKWISE_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        sums[key] = fma(values, V::load(starts[key] + feature), sums[key]);
+      }
+    }
+    MASKWISE_UNROLL
+    for (int key = 0; key < kKeys; key += 4) {
+      store_sums(sums[key], sums[key + 1], sums[key + 2], sums[key + 3], products + key);
+    }
+  }
+
+  template <class Stored>
+  static MASKWISE_NOINLINE void add_list(const KeyList& list, KeyAddresses<Stored> rows,
+                                         const T* weights, T rescale, Index size, T* sum) {
+    for_feature_groups<T>(
+        size, [=, keys = list.keys, count = list.count](Index first, auto vectors) {
+          V sums[vectors.value];
+          MASKWISE_UNROLL
+          for (int vector = 0; vector < vectors.value; ++vector) sums[vector] = V(0);
+          for (Index index = 0; index < count; ++index) {
+            const Stored* values = rows[keys[index]] + first;
+            const V weight(weights[index]);
+            MASKWISE_UNROLL
+            for (int vector = 0; vector < vectors.value; ++vector) {
+              sums[vector] = fma(weight, V::load(values + (vector * V::kLanes)), sums[vector]);
+            }
+          }
+          MASKWISE_UNROLL
+          for (int vector = 0; vector < vectors.value; ++vector) {
+            T* to = sum + first + (vector * V::kLanes);
+            fma(V::load(to), V(rescale), sums[vector]).store(to);
+          }
+        });
+  }
+
+  static constexpr auto kCounting = [] {
+    std::array<Key, KeyList::kCapacity> keys{};
+    std::iota(keys.begin(), keys.end(), 0);
+    return keys;
+  }();
+
+  Row first_;
+  Index key_stride_;
+  bool can_stay_;  // Whether vectors can be loaded from the rows where they lie.
+  Index most_copied_;
+  Matrix<T> copy_;
+  Range copied_keys_;
+  Range copied_features_;
+};
+
+}  // namespace maskwise::detail::cpu::MASKWISE_ISA
