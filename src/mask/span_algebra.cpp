@@ -60,6 +60,12 @@ void SpanAlgebra::emit(Span span) {
 }
 
 void SpanAlgebra::intersect(std::vector<Span>& row, Spans other) {
+  if (row.size() == 1 && other.size() == 1 && other[0].set == kSolid) {  // As most rows are.
+    row[0].begin = std::max(row[0].begin, other[0].begin);
+    row[0].end = std::min(row[0].end, other[0].end);
+    if (row[0].keys().empty()) row.clear();
+    return;
+  }
   result_.clear();
   for (std::size_t i = 0, j = 0; i < row.size() && j < other.size();) {
     const Range keys = overlap(row[i].keys(), other[j].keys());

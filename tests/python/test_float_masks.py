@@ -65,20 +65,34 @@ def test_a_row_of_float64s_too_low_for_float32_gives_the_mean():
     assert all(x.isfinite().all() for x in results.values())
 
 
-@pytest.mark.parametrize("planned", [False, True], ids=["Mask", "Plan"])
+def call_with_bias(mask, bias, planned):
+    mask, bias = (torch.tensor(x, dtype=torch.float64) for x in (mask, bias))
+    return make_call((1, 1, 2, 3, 8), Dense(mask), dtype=torch.float64, bias=bias, planned=planned)
+
+
 @pytest.mark.parametrize(
-    ("mask", "bias", "keys"),
+    ("mask", "bias", "planned", "keys"),
     [
-        pytest.param([0, -5000, 0], [0, -5000, 0], 2, id="together they hide"),
-        pytest.param([0, -1e4, 0], [0, 1e4, 0], 3, id="they cancel"),
-        pytest.param([0, -1e4, -1e4], [-math.inf, 0, 0], 2, id="the bias hides the top"),
+        pytest.param([0, -5000, 0], [0, -5000, 0], False, 2, id="together they hide"),
+        pytest.param([0, -5000, 0], [0, -5000, 0], True, 2, id="together they hide, planned"),
+        pytest.param([0, -1e4, 0], [0, 1e4, 0], False, 3, id="they cancel"),
+        pytest.param([0, -1e4, -1e4], [-math.inf, 0, 0], False, 2, id="the bias hides the top"),
     ],
 )
-def test_the_rule_applies_to_the_sum_of_mask_and_bias(planned, mask, bias, keys):
-    mask, bias = (torch.tensor(x, dtype=torch.float64) for x in (mask, bias))
-    call = make_call((1, 1, 2, 3, 8), Dense(mask), dtype=torch.float64, bias=bias, planned=planned)
+def test_the_rule_applies_to_the_sum_of_mask_and_bias(mask, bias, planned, keys):
+    call = call_with_bias(mask, bias, planned)
     assert visible_keys(call) == keys
     check(call)
+
+
+@pytest.mark.parametrize(
+    ("mask", "bias", "keys"),
+    [([0, -1e4, 0], [0, 1e4, 0], 2), ([0, -1e4, -1e4], [-math.inf, 0, 0], 0)],
+)
+def test_what_a_plan_hides_stays_hidden_under_any_bias(mask, bias, keys):
+    call = call_with_bias(mask, bias, planned=True)
+    assert visible_keys(call) == keys
+    assert_close(run(call), check(replace(call, mask=Dense(call.mask.array == 0))))
 
 
 def test_the_rule_applies_to_the_sum_of_masks():

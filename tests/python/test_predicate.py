@@ -166,6 +166,12 @@ def test_a_function_that_branches(convert):
         attend(lambda b, h, i, j: j <= i and j > 0, convert)
 
 
+def test_a_numpy_table_read_with_tensor_indices():
+    table = np.arange(100) // 2
+    with pytest.raises(TypeError, match=r"predicate.*torch\.as_tensor"):
+        attend(lambda b, h, i, j: table[i] == table[j], torch.tensor)
+
+
 @pytest.mark.parametrize("function", [None, np.ones((5, 5), bool)])
 def test_something_that_cannot_be_called(function):
     with pytest.raises(TypeError, match=r"predicate.*expected"):

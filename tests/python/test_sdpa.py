@@ -224,6 +224,8 @@ def refusals():
         "nested inputs": lambda: sdpa(x, x, x, LOWER),
         "key and value have different offsets": lambda: sdpa(x, x, other),
         "CausalBias; expected causal": lambda: mw.attention(q, k, v, causal_upper_left(L, S)),
+        "mask is PyTorch's CausalBias": lambda: mw.plan(causal_upper_left(L, S), q, k),
+        "PyTorch's CausalBias": lambda: mw.causal() & causal_upper_left(L, S),
         "is a nested tensor": lambda: mw.attention(x, x, x),
     }
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,7 +12,7 @@ import maskwise as mw
 from call_strategies import calls, shapes
 from calls import explain, make_call, run, run_numpy
 from effort import examples
-from mask_specs import Causal, Documents, Padding, Prefix, Ragged, Window, evaluate
+from mask_specs import Causal, Dense, Documents, Padding, Prefix, Ragged, Window, evaluate
 from mask_spellings import ARRAYS, SPELLINGS
 from mask_strategies import masks, structures
 from oracle import Oracle
@@ -95,3 +96,15 @@ def test_the_plan_of_every_spelling_expands_to_the_mask_it_came_from(data):
     shown, call = evaluate(data.draw(masks(shape)), shape)[0], make_call((*shape, 1))
     for spell in SPELLINGS.values():
         assert_equal_masks(mw.plan(spell(compact(shown)).build(), call.q, call.k).to_dense(), shown)
+
+
+@pytest.mark.parametrize("hidden", [False, -np.inf], ids=["bool", "float"])
+@pytest.mark.parametrize("odd_row", [None, (0, 0, 0), (0, 1, 7), (1, 0, 20), (1, 2, 39)])
+def test_an_array_that_repeats_itself_but_for_one_entry(hidden, odd_row):
+    array = torch.full((2, 3, 40, 50), True if hidden is False else 0.5)
+    array[..., 30:] = hidden
+    if odd_row is not None:
+        array[(*odd_row, 3)] = hidden
+    call = make_call((2, 3, 40, 50, 8), Dense(array))
+    assert round(explain(call).visible * array.numel()) == 2 * 3 * 40 * 30 - (odd_row is not None)
+    Oracle(call).check(run(call))

@@ -51,14 +51,13 @@ inline std::vector<detail::Word> to_bits(const Keys& keys, detail::Range range) 
   return bits;
 }
 
-/// Lists a row's keys in `range`, at most `capacity` at a time.
-inline std::vector<detail::Key> list_keys(const detail::KeySets& sets, detail::Spans row,
-                                          detail::Range range, Index capacity) {
-  std::vector<detail::Key> keys;
-  std::vector<detail::Key> part(capacity);
-  while (!range.empty()) {
-    keys.insert(keys.end(), part.begin(),
-                part.begin() + sets.list(row, range, part.data(), capacity));
+/// The keys that a row's spans hold.
+inline Keys keys_of(const detail::KeySets& sets, detail::Spans row) {
+  std::vector<detail::Word> bits(detail::divide_up(kKeys, 32));
+  for (const detail::Span& span : row) sets.mark(span, {0, kKeys}, bits.data());
+  Keys keys;
+  for (detail::Key key = 0; key < kKeys; ++key) {
+    if (detail::is_set(bits, key)) keys.insert(key);
   }
   return keys;
 }

@@ -42,12 +42,15 @@ TEST(KeySets, Count) {
   });
 }
 
-TEST(KeySets, ListResumesWhereCapacityStoppedIt) {
-  for_random_spans([](Random& random, const KeySets& sets, Span span, const Keys& keys) {
-    const Range range = random_range(random);
-    EXPECT_EQ(list_keys(sets, {&span, 1}, range, random.pick({1, 7, 64})),
-              in_order(within(keys, range)));
+TEST(KeySets, AListGivesItsMembersInARange) {
+  int lists = 0;
+  for_random_spans([&](Random&, const KeySets& sets, Span span, const Keys& keys) {
+    if (span.set <= 0 || !sets.is_list(span.set)) return;
+    const auto members = sets.members_in(span.set, span.keys());
+    EXPECT_EQ(std::vector(members.begin(), members.end()), in_order(keys));
+    ++lists;
   });
+  EXPECT_GT(lists, 20);
 }
 
 TEST(KeySets, MarkAddsToTheBitsThatAreThere) {

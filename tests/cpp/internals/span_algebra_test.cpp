@@ -48,7 +48,7 @@ class SpanAlgebra : public testing::Test {
 TEST_F(SpanAlgebra, AgreesWithSetsAndKeepsSpansInOrder) {
   for (int round = 0; round < 600; ++round) {
     const Row row = random_row(round % 4);
-    ASSERT_EQ(list_keys(sets_, row.spans, {0, kKeys}, 50), in_order(row.keys)) << round;
+    ASSERT_EQ(keys_of(sets_, row.spans), row.keys) << round;
     detail::Key reached = 0;
     for (const detail::Span& span : row.spans) {
       ASSERT_LE(reached, span.begin) << round;
