@@ -189,6 +189,10 @@ void Block::fill_blind_rows(const Tensor& tensor, double value) const {
   }
 }
 
+double sink_of(const Problem& problem, Index head) {
+  return problem.sinks.row(0, 0, 0).get<double>(head);
+}
+
 void fill_row(const Row& row, double value) {
   with_float_type(row.dtype, [&]<class Stored>(Stored) {
     if (value == 0 && row.stride == sizeof(Stored)) {

@@ -105,6 +105,8 @@ class Block {
   std::array<Lane, kMaxBlockLanes> lanes_;
 };
 
+double sink_of(const Problem& problem, Index head);
+
 /// Writes `value` to every entry of a float row.
 void fill_row(const Row& row, double value);
 

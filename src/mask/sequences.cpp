@@ -116,7 +116,8 @@ Range Sequences::keys_at(const Place& place, Range positions) const {
   positions = overlap(positions, {0, place.keys});
   if (positions.empty() || labellers_.empty()) return positions;
   const std::span<const PlacedPiece> pieces = key_pieces(place.sequence);
-  if (pieces.size() == 1) return {pieces[0].begin + positions.begin, pieces[0].begin + positions.end};
+  if (pieces.size() == 1)
+    return {pieces[0].begin + positions.begin, pieces[0].begin + positions.end};
   const auto key_at = [&](Index position) {
     const auto after =
         std::ranges::upper_bound(pieces.subspan(1), position, {}, &PlacedPiece::position);

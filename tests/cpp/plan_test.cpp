@@ -46,7 +46,7 @@ TEST_P(Plans, AreNotRememberedByAnArraysAddress) {
   }
 }
 
-TEST_P(Plans, GiveWhatTheirMaskGivesWhenMaskAndBiasHideDifferentKeys) {
+TEST_P(Plans, KeepAKeyHiddenThatABiasWouldBringBack) {
   Call call = make_call({.shape = {1, 1, 1, 2}, .head_size = 1});
   Array mask(DType::kFloat32, axes_of(call.shape));
   Array bias(DType::kFloat32, axes_of(call.shape));
@@ -56,7 +56,8 @@ TEST_P(Plans, GiveWhatTheirMaskGivesWhenMaskAndBiasHideDifferentKeys) {
   call.bias = bias;
   call.q.fill([](const Axes&) { return 0; });
   call.v.fill([](const Axes& at) { return at[2]; });
-  EXPECT_EQ(run(call, plan(call.mask(), call.shape)).out.values(), run(call).out.values());
+  EXPECT_EQ(run(call).out.values(), std::vector{0.5});
+  EXPECT_EQ(run(call, plan(call.mask(), call.shape)).out.values(), std::vector{1.0});
 }
 
 TEST_P(Plans, ServeSeveralThreadsAtOnce) {

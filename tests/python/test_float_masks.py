@@ -74,7 +74,7 @@ def call_with_bias(mask, bias, planned):
     ("mask", "bias", "planned", "keys"),
     [
         pytest.param([0, -5000, 0], [0, -5000, 0], False, 2, id="together they hide"),
-        pytest.param([0, -5000, 0], [0, -5000, 0], True, 2, id="together they hide, planned"),
+        pytest.param([0, -5000, 0], [0, -5000, 0], True, 3, id="a plan is judged alone"),
         pytest.param([0, -1e4, 0], [0, 1e4, 0], False, 3, id="they cancel"),
         pytest.param([0, -1e4, -1e4], [-math.inf, 0, 0], False, 2, id="the bias hides the top"),
     ],

@@ -5,7 +5,6 @@
 // Dividing the gradient by the row's total, and not each weight, saves a multiplication a pair.
 #pragma once
 
-#include <numeric>
 #include <utility>
 
 #include "cpu/kernels/dropout.h"
@@ -84,6 +83,7 @@ class BlockBackward {
     const Index size = problem_.value_size();
     const auto keep_scale = static_cast<T>(problem_.keep_scale());
     T* output = scratch_.take<T>(padded(size));
+    T* row_sums = scratch_.take<T>(block_.lanes());
     for (Index index = 0; index < block_.lanes(); ++index) {
       const Lane& lane = block_.lane(index);
       largest_[index] = delta_[index] = 0;
@@ -101,10 +101,31 @@ class BlockBackward {
           tensors_.lse_gradient ? row_of(tensors_.lse_gradient, lane).template at<T>(0) : 0;
       largest_[index] = statistics.at<T>(0);
       delta_[index] = (sum_of(products) - from_lse) * inverse;
-      if (task_.sinks_part != nullptr) {
-        const T sink = problem_.sinks.row(0, 0, 0).get<T>(lane.head);
-        task_.sinks_part[head_in_group(lane)] -= exp_of(sink - largest_[index]) * delta_[index];
-      }
+      const T to_sink = -sink_weight(index) * delta_[index];
+      if (task_.sinks_part != nullptr) task_.sinks_part[head_in_group(lane)] += to_sink;
+      row_sums[index] = (inverse == 0 ? 0 : from_lse) - to_sink;
+    }
+    if (task_.bias_gradient && !has_bias_by_key()) add_to_bias_by_row(row_sums);
+  }
+
+  T sink_weight(Index lane) const {
+    if (!problem_.sinks) return 0;
+    return exp_of(convert<T>(sink_of(problem_, block_.lane(lane).head)) - largest_[lane]);
+  }
+
+  bool has_bias_by_key() const { return task_.bias_gradient && task_.bias_gradient.shape[3] > 1; }
+
+  /// A bias that is the same for all keys gets each row's sum of dS. Its terms nearly cancel, so
+  /// the sum is not added up but known: what the log-sum-exp gets, less what the sink gets.
+  void add_to_bias_by_row(const T* row_sums) const {
+    T* entry = nullptr;
+    double sum = 0;
+    for (Index index = 0; index < block_.lanes(); ++index) {
+      if (!block_.lane(index).sees_keys()) continue;
+      T* next = &bias_gradient_of(block_.lane(index)).template at<T>(0);
+      if (std::exchange(entry, next) != next) sum = *entry;
+      sum += row_sums[index];
+      *entry = static_cast<T>(sum);
     }
   }
 
@@ -145,15 +166,15 @@ class BlockBackward {
         const Index sum_row = tile.keys.begin - sums_.keys.begin;
         const Visibility<T, kKeyTile> visibility(bits, tile, lookahead_);
         scorer.compute(tile, k.of(tile), weights, slopes);
-        multiply<Left::kAsIs, T>({v.of(tile), gradients.at(lane), score_gradients, tile.keys.size(),
-                                  tile.lanes.size(), value_size, Old::kDropped, lookahead_});
+        multiply_features<T>({v.of(tile), gradients.at(lane), score_gradients, tile.keys.size(),
+                              tile.lanes.size(), value_size, Old::kDropped, lookahead_});
         if (dropout_.is_on()) {
           differentiate<true>(tile, key_hashes + skipped, weights, score_gradients);
         } else {
           differentiate<false>(tile, nullptr, weights, score_gradients);
         }
         visibility.hide(0, weights, score_gradients);
-        if (task_.bias_gradient) add_to_bias(tile, score_gradients, bias_rows);
+        if (has_bias_by_key()) add_to_bias(tile, score_gradients, bias_rows);
         if (problem_.softcap > 0) {
           visibility.hide(0, slopes);
           for (Index key = 0; key < tile.keys.size(); ++key)
@@ -220,10 +241,6 @@ class BlockBackward {
         const Lane& lane = block_.lane(tile.lanes.begin + first + index);
         if (!lane.sees_keys()) continue;
         const Row sums = bias_gradient_of(lane).part(tile.keys);
-        if (sums.stride == 0) {
-          sums.at<T>(0) += precise_sum(rows[index], keys);
-          continue;
-        }
         const Index whole = keys - (keys % V::kLanes);
         add_row(rows[index], &sums.at<T>(0), whole);
         for (Index key = whole; key < keys; ++key) sums.at<T>(key) += rows[index][key];
@@ -269,24 +286,15 @@ class BlockBackward {
                           V(0));
           });
     }
-    if (task_.bias_gradient) add_to_bias(list, gradients);
+    if (has_bias_by_key()) add_to_bias(list, gradients);
     if (problem_.softcap > 0) scale(gradients, slopes, list.count);
   }
 
   void add_to_bias(const KeyList& list, const T* score_gradients) const {
     const Row sums = bias_gradient_of(block_.lane(list.lane));
-    if (sums.stride == 0) {
-      sums.at<T>(0) += precise_sum(score_gradients, list.count);
-      return;
-    }
     for (Index index = 0; index < list.count; ++index) {
       sums.at<T>(list.keys[index]) += score_gradients[index];
     }
-  }
-
-  /// For a bias that is the same for all keys, whose terms cancel.
-  static T precise_sum(const T* terms, Index count) {
-    return static_cast<T>(std::accumulate(terms, terms + count, 0.0));
   }
 
   void write_query_gradients() const {

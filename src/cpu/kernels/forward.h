@@ -259,7 +259,7 @@ class Forward {
       T total = softmax.total[index];
       T factor = keep_scale;
       if (problem.sinks) {
-        const T sink = problem.sinks.row(0, 0, 0).get<T>(lane.head);
+        const T sink = convert<T>(sink_of(problem, lane.head));
         const T shrink = exp_of(largest - std::max(largest, sink));
         largest = std::max(largest, sink);
         total = (total * shrink) + exp_of(sink - largest);

@@ -130,6 +130,20 @@ void multiply(const Product<T>& p) {
   }
 }
 
+/// For a depth that is a head size. Its terms are summed in pieces, which keeps the rounding error
+/// of a wide head small, and each piece of B in the L1 cache.
+template <class T>
+void multiply_features(Product<T> p) {
+  for (Index left = p.depth;; p.old = Old::kKept) {
+    p.depth = std::min(left, kPieceDepth);
+    multiply<Left::kAsIs>(p);
+    left -= p.depth;
+    if (left == 0) return;
+    p.a = p.a.from(0, p.depth);
+    p.b = p.b.from(p.depth);
+  }
+}
+
 /// Leaves out the terms that the guard refuses. A hidden pair has weight 0, which is enough unless
 /// it meets an infinity or a NaN. The other terms are rounded just as `multiply` rounds them.
 template <Left kLeft, class T, class Guard>

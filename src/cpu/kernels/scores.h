@@ -46,8 +46,8 @@ class TileScores {
 
   /// `slopes`, unless its data is null, gets the softcap's derivatives.
   void compute(const Tile& tile, Matrix<T> keys, Matrix<T> scores, Matrix<T> slopes = {}) const {
-    multiply<Left::kAsIs, T>({keys, queries_.at(tile.lanes.begin), scores, tile.keys.size(),
-                              tile.lanes.size(), problem_.head_size(), Old::kDropped, lookahead_});
+    multiply_features<T>({keys, queries_.at(tile.lanes.begin), scores, tile.keys.size(),
+                          tile.lanes.size(), problem_.head_size(), Old::kDropped, lookahead_});
     for (Index key = 0; problem_.softcap > 0 && key < tile.keys.size(); ++key) {
       apply_softcap(problem_.softcap, scores[key], tile.lanes.size(), slopes[key]);
     }

@@ -15,6 +15,7 @@ namespace maskwise::detail::cpu::avx2 {
 // 6 x 2 accumulators, 2 operands and a broadcast use 15 of the 16 registers.
 inline constexpr int kAccumulators = 12;
 inline constexpr int kTileVectors = 2;
+inline constexpr Index kPieceDepth = 128;
 
 inline void prefetch(const void* address) {
   _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);

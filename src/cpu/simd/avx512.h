@@ -23,6 +23,7 @@ namespace maskwise::detail::cpu::avx512 {
 // 6 x 4 accumulators, 4 operands and a broadcast use 29 of the 32 registers.
 inline constexpr int kAccumulators = 24;
 inline constexpr int kTileVectors = 4;
+inline constexpr Index kPieceDepth = 128;
 
 inline void prefetch(const void* address) {
   _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);

@@ -16,6 +16,8 @@ namespace maskwise::detail::cpu::scalar {
 // Without a fused multiply-add, products need registers of their own: 4 x 2 sums leave enough.
 inline constexpr int kAccumulators = 8;
 inline constexpr int kTileVectors = 2;
+// And each term is rounded twice, so sums are kept shorter.
+inline constexpr Index kPieceDepth = 32;
 
 inline void prefetch(const void* /*address*/) {}
 

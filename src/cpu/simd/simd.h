@@ -12,6 +12,7 @@
 //   fraction, scale_by_power      only where they are single instructions
 //   kAccumulators, kTileVectors   the registers that a product may keep its sums in, and how many
 //                                 of them lie side by side
+//   kPieceDepth                   the features that a product sums before it adds them to the rest
 #pragma once
 
 #if defined(_MSC_VER) && !defined(__clang__)
