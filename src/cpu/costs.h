@@ -16,19 +16,20 @@ struct Costs {
   double row;             // Reading a query and writing its result.
 };
 
-/// `features` is the head size of k plus that of v.
-constexpr Costs estimate_costs(Index features, Index vector_lanes, Index element_bytes,
-                               bool rows_read_in_place) {
+/// `features` is the head size of k plus that of v, and `element_bytes` the size of a sum.
+///
+/// The constants are cycles, fitted to timings of each kernel alone (docs/performance.md). Tiles
+/// are bound by multiply-adds; scattered pairs by those or by the lines that they load from L2.
+constexpr Costs estimate_costs(Index features, Index vector_lanes, Index element_bytes) {
   constexpr double kCycle = 1 / 3.0;
   const auto lanes = static_cast<double>(vector_lanes);
   const double vectors = static_cast<double>(features) / lanes;
   const auto cache_lines = static_cast<double>(features * element_bytes) / 64;
-  const double gathering = rows_read_in_place ? 0 : 20 + (2 * vectors);
   return {.vector_lanes = vector_lanes,
           .tile_pair = kCycle * ((0.55 * vectors) + (8 / lanes)),
           .tile_run = kCycle * (4 + vectors),
-          .scattered_pair = kCycle * (8 + std::max(vectors, 2.5 * cache_lines) + gathering),
-          .shared_pair = kCycle * (4 + (0.7 * vectors) + gathering),
+          .scattered_pair = kCycle * (7 + std::max(1.05 * vectors, 1.8 * cache_lines)),
+          .shared_pair = kCycle * (3 + std::max(0.8 * vectors, 1.1 * cache_lines)),
           .row_run = kCycle * (100 + (2 * vectors)),
           .row = kCycle * (40 + (6 * vectors))};
 }

@@ -77,11 +77,6 @@ struct Kernels {
 /// Throws if the set is not available.
 const Kernels& kernels_for(InstructionSet set);
 
-/// Whether the row kernel can load vectors straight from a tensor's rows.
-constexpr bool is_read_in_place(const Tensor& tensor, Index element_bytes, Index vector_lanes) {
-  return tensor.strides[3] == element_bytes && tensor.shape[3] % vector_lanes == 0;
-}
-
 namespace scalar {
 extern const Kernels kKernels;
 }

@@ -12,10 +12,8 @@
 namespace maskwise::detail::cpu {
 
 inline Costs costs_of(const Problem& problem, const Passes& kernels) {
-  const Index element = size_of(problem.k.dtype);
-  return estimate_costs(problem.head_size() + problem.value_size(), kernels.vector_lanes, element,
-                        is_read_in_place(problem.k, element, kernels.vector_lanes) &&
-                            is_read_in_place(problem.v, element, kernels.vector_lanes));
+  return estimate_costs(problem.head_size() + problem.value_size(), kernels.vector_lanes,
+                        size_of(sum_type(problem.k.dtype)));
 }
 
 /// Runs `kernel(job)` for all jobs, the heaviest first, so that no thread is left with a long one.

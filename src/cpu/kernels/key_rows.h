@@ -75,7 +75,7 @@ class KeyRows {
   KeyRows(Scratch& scratch, const Tensor& tensor, const Block& block)
       : first_(tensor.row(block.batch(), block.key_head(), 0)),
         key_stride_(tensor.strides[2]),
-        can_stay_(is_read_in_place(tensor, size_of(tensor.dtype), V::kLanes)),
+        can_stay_(first_.stride == size_of(tensor.dtype) && first_.size % V::kLanes == 0),
         most_copied_(std::max(cached_keys<T>(first_.size), KeyList::kCapacity)),
         copy_{nullptr, padded(std::min(first_.size, kChunkFeatures))} {
     copy_.data = scratch.take<T>(most_copied_ * copy_.stride);

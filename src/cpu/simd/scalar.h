@@ -37,16 +37,16 @@ struct Words {
   explicit Words(std::uint32_t value) : raw{value, value, value, value} {}
 };
 
-inline Words operator^(Words a, Words b) {
+MASKWISE_INLINE Words operator^(Words a, Words b) {
   return by_lane<Words>([&](auto i) { return a.raw[i] ^ b.raw[i]; });
 }
-inline Words operator*(Words a, Words b) {
+MASKWISE_INLINE Words operator*(Words a, Words b) {
   return by_lane<Words>([&](auto i) { return a.raw[i] * b.raw[i]; });
 }
-inline Words operator<<(Words a, unsigned bits) {
+MASKWISE_INLINE Words operator<<(Words a, unsigned bits) {
   return by_lane<Words>([&](auto i) { return a.raw[i] << bits; });
 }
-inline Words operator>>(Words a, unsigned bits) {
+MASKWISE_INLINE Words operator>>(Words a, unsigned bits) {
   return by_lane<Words>([&](auto i) { return a.raw[i] >> bits; });
 }
 
@@ -75,77 +75,77 @@ struct Vec {
   explicit Vec(T value) : raw{value, value, value, value} {}
 
   template <class Stored>
-  static Vec load(const Stored* from) {
+  static MASKWISE_INLINE Vec load(const Stored* from) {
     return by_lane<Vec>([&](auto i) { return convert<T>(from[i]); });
   }
-  static Words load_words(const std::uint32_t* from) {
+  static MASKWISE_INLINE Words load_words(const std::uint32_t* from) {
     return by_lane<Words>([&](auto i) { return from[i]; });
   }
-  static Mask greater(Words a, Words b) {
+  static MASKWISE_INLINE Mask greater(Words a, Words b) {
     return by_lane<Mask>([&](auto i) {
       return std::bit_cast<std::int32_t>(a.raw[i]) > std::bit_cast<std::int32_t>(b.raw[i]);
     });
   }
-  static Mask disjoint(Words a, Words b) {
+  static MASKWISE_INLINE Mask disjoint(Words a, Words b) {
     return by_lane<Mask>([&](auto i) { return (a.raw[i] & b.raw[i]) == 0; });
   }
 
-  void store_where(Mask mask, T* to) const {
+  MASKWISE_INLINE void store_where(Mask mask, T* to) const {
     for (Index i = 0; i < kLanes; ++i) to[i] = mask.raw[i] != 0 ? raw[i] : to[i];
   }
   template <class Stored>
-  void store(Stored* to) const {
+  MASKWISE_INLINE void store(Stored* to) const {
     for (Index i = 0; i < kLanes; ++i) to[i] = convert<Stored>(raw[i]);
   }
 };
 
 template <class T>
-Vec<T> operator+(Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Vec<T> operator+(Vec<T> a, Vec<T> b) {
   return by_lane<Vec<T>>([&](auto i) { return a.raw[i] + b.raw[i]; });
 }
 template <class T>
-Vec<T> operator-(Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Vec<T> operator-(Vec<T> a, Vec<T> b) {
   return by_lane<Vec<T>>([&](auto i) { return a.raw[i] - b.raw[i]; });
 }
 template <class T>
-Vec<T> operator*(Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Vec<T> operator*(Vec<T> a, Vec<T> b) {
   return by_lane<Vec<T>>([&](auto i) { return a.raw[i] * b.raw[i]; });
 }
 template <class T>
-Vec<T> operator/(Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Vec<T> operator/(Vec<T> a, Vec<T> b) {
   return by_lane<Vec<T>>([&](auto i) { return a.raw[i] / b.raw[i]; });
 }
 template <class T>
-Vec<T> fma(Vec<T> a, Vec<T> b, Vec<T> c) {
+MASKWISE_INLINE Vec<T> fma(Vec<T> a, Vec<T> b, Vec<T> c) {
   return (a * b) + c;
 }
 template <class T>
-Vec<T> max(Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Vec<T> max(Vec<T> a, Vec<T> b) {
   return by_lane<Vec<T>>([&](auto i) { return a.raw[i] > b.raw[i] ? a.raw[i] : b.raw[i]; });
 }
 template <class T>
-Vec<T> min(Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Vec<T> min(Vec<T> a, Vec<T> b) {
   return by_lane<Vec<T>>([&](auto i) { return a.raw[i] < b.raw[i] ? a.raw[i] : b.raw[i]; });
 }
 template <class T>
-Words at_least(Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Words at_least(Vec<T> a, Vec<T> b) {
   return by_lane<Words>([&](auto i) { return a.raw[i] >= b.raw[i]; });
 }
 template <class T>
-Words differs(Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Words differs(Vec<T> a, Vec<T> b) {
   return by_lane<Words>([&](auto i) { return a.raw[i] != b.raw[i]; });
 }
 template <class T>
-Vec<T> select(Words mask, Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Vec<T> select(Words mask, Vec<T> a, Vec<T> b) {
   return by_lane<Vec<T>>([&](auto i) { return mask.raw[i] != 0 ? a.raw[i] : b.raw[i]; });
 }
 
-inline std::uint32_t bits_of(Words mask) {
+MASKWISE_INLINE std::uint32_t bits_of(Words mask) {
   return mask.raw[0] | (mask.raw[1] << 1U) | (mask.raw[2] << 2U) | (mask.raw[3] << 3U);
 }
 
 template <class T>
-Vec<T> exponent_from_low_bits(Vec<T> a) {
+MASKWISE_INLINE Vec<T> exponent_from_low_bits(Vec<T> a) {
   using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
   return by_lane<Vec<T>>([&](auto i) {
     return std::bit_cast<T>(std::bit_cast<Bits>(a.raw[i]) << (std::numeric_limits<T>::digits - 1));
@@ -153,21 +153,21 @@ Vec<T> exponent_from_low_bits(Vec<T> a) {
 }
 
 template <class T, class Join>
-T reduce(Vec<T> a, Join join) {
+MASKWISE_INLINE T reduce(Vec<T> a, Join join) {
   a = join(a, by_lane<Vec<T>>([&](auto i) { return a.raw[i ^ 2U]; }));
   return join(a, Vec<T>(a.raw[1])).raw[0];
 }
 
 /// Writes the sum of each vector's lanes.
 template <class T>
-void store_sums(Vec<T> a, Vec<T> b, Vec<T> c, Vec<T> d, T* to) {
+MASKWISE_INLINE void store_sums(Vec<T> a, Vec<T> b, Vec<T> c, Vec<T> d, T* to) {
   for (const Vec<T>& each : {a, b, c, d})
     *to++ = (each.raw[0] + each.raw[2]) + (each.raw[1] + each.raw[3]);
 }
 
 /// Transposes a square as wide as a vector.
 template <class T>
-void transpose(const T* from, Index from_stride, T* to, Index to_stride) {
+MASKWISE_INLINE void transpose(const T* from, Index from_stride, T* to, Index to_stride) {
   for (Index column = 0; column < Vec<T>::kLanes; ++column) {
     by_lane<Vec<T>>([&](Index row) {
       return from[(row * from_stride) + column];
