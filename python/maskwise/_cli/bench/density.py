@@ -63,4 +63,4 @@ def _draw(axes: Axes, milliseconds: dict[Contender, list[float]], kernels: list[
     axes.xaxis.set_major_formatter("{x:g}%")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(which="both", alpha=0.2)
-    axes.legend(loc="lower right")
+    axes.legend(loc="center left", fontsize="small")
