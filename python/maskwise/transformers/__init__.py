@@ -1,0 +1,10 @@
+"""Attention for Hugging Face Transformers. Importing this registers the name ``"maskwise"``."""
+
+from . import _requirements  # noqa: F401  # First, so that its message is the one shown.
+from ._collator import PackingCollator
+from ._enable import enable, register
+
+__all__ = ["PackingCollator", "enable"]
+
+register()
+del register

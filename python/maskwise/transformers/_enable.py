@@ -1,0 +1,78 @@
+"""Registers the hooks with Transformers, and switches models over to them."""
+
+import functools
+import warnings
+import weakref
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from ._attention import attend
+from ._forward import watch
+from ._layer_mask import make_mask
+from ._models import NAME, has_own_attention, reads_implementation_name
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+# A model and its base model share a configuration, and one warning. Configurations have no hash.
+_warned: weakref.WeakValueDictionary[int, PreTrainedConfig] = weakref.WeakValueDictionary()
+
+
+def enable(model: ModuleT) -> ModuleT:
+    """Switches every Transformers model inside `model` to maskwise, in place, and returns it.
+
+    One that keeps its own attention stays correct, and a warning says that it gains nothing.
+    ``model.set_attn_implementation("sdpa")`` switches back.
+    """
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    models = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not models:
+        raise TypeError(
+            f"enable: model is a {type(model).__name__}; expected a Transformers model, or a "
+            "module that holds one. For a pipeline, pass its .model."
+        )
+    kept = {id(inner.config) for inner in models if not _adopt(inner)}
+    # Layers read the name from their own `config`, which may be a copy or a part of the model's.
+    for module in modules:
+        config = getattr(module, "config", None)
+        if isinstance(config, PreTrainedConfig) and id(config) not in kept:
+            config._attn_implementation_internal = NAME
+    return model
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, attend)
+    AttentionMaskInterface.register(NAME, make_mask)
+    choose = PreTrainedModel.get_correct_attn_implementation
+
+    # Neither hook is shown the model's arguments, where packing is stated. This method is the one
+    # place at which a model that is loaded with our name can be met.
+    @functools.wraps(choose)
+    def choose_and_adopt(
+        self: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any
+    ) -> str:
+        if requested_attention == NAME and not _adopt(self):
+            requested_attention = None
+        return choose(self, requested_attention, *args, **kwargs)
+
+    PreTrainedModel.get_correct_attn_implementation = choose_and_adopt  # type: ignore[method-assign]
+
+
+def _adopt(model: PreTrainedModel) -> bool:
+    """Starts watching the model, and says whether its configuration can carry our name."""
+    is_own = has_own_attention(type(model))
+    watch(model, is_own)
+    if is_own and id(model.config) not in _warned:
+        _warned[id(model.config)] = model.config
+        warnings.warn(
+            f"{type(model).__name__} keeps its own attention. It stays correct, but gains nothing "
+            "from maskwise.",
+            stacklevel=4,
+        )
+    return not (is_own and reads_implementation_name(type(model)))

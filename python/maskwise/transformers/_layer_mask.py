@@ -1,0 +1,187 @@
+"""The mask hook, and the object that it hands to every layer in place of an L x L array."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from .._masks import Mask
+from .._plan import Plan, plan
+from ..torch._mode import is_eager
+from ._forward import current_forward
+from ._structure import MaskFunction, Request, translate
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: Tensor | LayerMask | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    config: object = None,
+    allow_is_bidirectional_skip: bool = False,
+    **unused: Any,
+) -> LayerMask | Tensor | None:
+    """Transformers calls this once in a forward pass for each kind of layer."""
+    if isinstance(attention_mask, LayerMask):  # `generate` builds a static cache's masks itself.
+        return attention_mask
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # The cache adds to it in place.
+    forward = current_forward(config)
+    ids = None if forward is None else forward.take_documents(batch_size, q_length)
+    request = Request(
+        mask_function,
+        _real_keys(attention_mask, kv_length, kv_offset),
+        batch_size,
+        q_length,
+        kv_length,
+        q_offset,
+        kv_offset,
+        device,
+        None if ids is None else ids.to(device),
+    )
+    mask = LayerMask(request, dtype, knows_packing=forward is not None)
+    if mask.structure is None and allow_is_bidirectional_skip:
+        return None
+    return mask.as_tensor() if forward is not None and forward.has_own_attention else mask
+
+
+def _real_keys(padding: Tensor | None, keys: int, offset: int) -> Tensor | None:
+    """`padding` goes by absolute position, and ends before a static cache does."""
+    if padding is None:
+        return None
+    if padding.ndim != 2:
+        raise ValueError(
+            f"attention_mask has shape {tuple(padding.shape)}; expected [batch, keys] or "
+            "[batch, heads, queries, keys]. For [batch, queries, keys], pass mask[:, None]."
+        )
+    return torch.nn.functional.pad(padding.bool(), (-offset, offset + keys - padding.shape[1]))
+
+
+def _on_tensor(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: LayerMask, *others: Any) -> Any:
+        operands = (self.as_tensor(), *others)
+        return function(*(operands[::-1] if reflected else operands))
+
+    return method
+
+
+class LayerMask:
+    """A mask with its plans, shared by the layers of one forward pass.
+
+    Some models compute with their mask before attention sees it. To them this is the float tensor
+    that eager attention would get, which is built when first touched.
+    """
+
+    ndim = 4
+
+    def __init__(self, request: Request, dtype: torch.dtype, knows_packing: bool) -> None:
+        self.request = request
+        self.dtype = dtype
+        self.shape = torch.Size((request.batch, 1, request.queries, request.keys))
+        self.knows_packing = knows_packing
+        self.structure = translate(request)
+        self.tensor: Tensor | None = None
+        self._plans: dict[object, Plan] = {}
+        self._packed: LayerMask | None = None
+
+    def for_inputs(self, query: Tensor, key: Tensor) -> Mask | Plan | None:
+        if self.structure is None:
+            return None
+        if (query.shape[2], key.shape[2]) != self.shape[2:]:
+            raise ValueError(
+                f"The model made a mask for {self.shape[2]} queries and {self.shape[3]} keys, but "
+                f"attends with {query.shape[2]} and {key.shape[2]}. Check that attention_mask "
+                "covers the cached tokens and the new ones."
+            )
+        if not is_eager():  # A graph can't make a plan, so there each layer plans for itself.
+            return self.structure
+        kind = (query.shape[:2], query.device)
+        if kind not in self._plans:
+            self._plans[kind] = plan(self.on_device(query.device), query, key)
+        return self._plans[kind]
+
+    def on_device(self, device: torch.device) -> Mask | None:
+        """The layers of one model may lie on several devices."""
+        mask = self.structure
+        if mask is None:
+            return None
+        arrays = tuple(x.to(device) if isinstance(x, Tensor) else x for x in mask._arrays)
+        return Mask(mask._steps, mask._numbers, arrays)
+
+    def packed(self, find_ids: Callable[[], Tensor | None]) -> LayerMask:
+        """For a mask made without sight of the model's arguments, once a layer has them."""
+        if self._packed is not None:
+            return self._packed
+        ids = find_ids()
+        if ids is None:
+            return self
+        request = replace(self.request, ids=ids.to(self.request.device))
+        packed = LayerMask(request, self.dtype, knows_packing=True)
+        if is_eager():  # A compiled checkpoint may not change what lies outside it.
+            self._packed = packed
+        return packed
+
+    def as_tensor(self) -> Tensor:
+        if self.tensor is None:
+            shown = torch.ones((), dtype=torch.bool)
+            if self.structure is not None:
+                batch, _, queries, keys = self.shape
+                shown = torch.from_numpy(
+                    self.structure.to_dense(queries, keys, batch=batch, heads=1)
+                )
+            zero = torch.zeros((), dtype=self.dtype, device=self.request.device)
+            shown = shown.to(zero.device).expand(self.shape)
+            self.tensor = torch.where(shown, zero, torch.finfo(self.dtype).min)
+        return self.tensor
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def contiguous(self) -> LayerMask:
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> LayerMask | Tensor:
+        """Accelerate sends every layer's arguments to its device, which needs no array."""
+        is_move = len(args) == 1 and isinstance(args[0], (torch.device, str, int))
+        if is_move and "dtype" not in kwargs and self.tensor is None:
+            return self
+        return self.as_tensor().to(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.as_tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    __getitem__ = _on_tensor(operator.getitem)
+    __setitem__ = _on_tensor(operator.setitem)
+    __neg__ = _on_tensor(operator.neg)
+    __add__ = __radd__ = _on_tensor(operator.add)
+    __mul__ = __rmul__ = _on_tensor(operator.mul)
+    __sub__ = _on_tensor(operator.sub)
+    __rsub__ = _on_tensor(operator.sub, reflected=True)
+    __truediv__ = _on_tensor(operator.truediv)
+    __eq__ = _on_tensor(operator.eq)
+    __ne__ = _on_tensor(operator.ne)
+    __lt__ = _on_tensor(operator.lt)
+    __le__ = _on_tensor(operator.le)
+    __gt__ = _on_tensor(operator.gt)
+    __ge__ = _on_tensor(operator.ge)
+    __hash__ = object.__hash__
