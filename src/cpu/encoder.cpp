@@ -1,0 +1,142 @@
+// Divides the encoder's steps into tasks and runs them.
+#include "cpu/encoder.h"
+
+#include <atomic>
+#include <vector>
+
+#include "base/parallel.h"
+#include "base/platform.h"
+#include "cpu/kernels.h"
+
+namespace maskwise::detail::cpu {
+namespace {
+
+// Rough costs, which only decide how many threads are worth waking.
+constexpr double kNanosecondsPerState = 0.2;
+constexpr double kNanosecondsPerMultiplyAdd = 0.01;
+
+const EncoderKernels& kernels_of(const Runtime& runtime) {
+  return kernels_for(runtime.instruction_set).encoder;
+}
+
+template <class Step>
+void for_each_panel(const TokenLanes& states, const Runtime& runtime, const Step& step) {
+  const Index panel = kernels_of(runtime).panel_tokens;
+  const auto count = static_cast<double>(states.tokens * states.features);
+  parallel_for(sized_for(runtime, count * kNanosecondsPerState), divide_up(states.tokens, panel),
+               [&](Index index) {
+                 const FlushDenormals flush;
+                 step(Range{index * panel, std::min(states.tokens, (index + 1) * panel)});
+               });
+}
+
+/// Equal pieces of at most kLinearDepth inputs, in whole cache lines.
+Index piece_depth(Index inputs) {
+  return round_up(divide_up(inputs, divide_up(inputs, kLinearDepth)), 16);
+}
+
+/// The tasks have all of their projection's inputs. Each takes a share of the work that is left, so
+/// that the short last ones let the threads finish together.
+std::vector<LinearPart> make_tasks(std::span<const Projection> projections, Index outputs,
+                                   const EncoderKernels& kernels, Index threads) {
+  const TokenLanes& input = projections[0].input;
+  const Index panel_bytes =
+      kernels.panel_tokens * piece_depth(input.features) * Index{sizeof(float)};
+  const Index panels = divide_up(input.tokens, kernels.panel_tokens);
+  const Index blocks = divide_up(panels, std::max<Index>(kernels.block_bytes / panel_bytes, 1));
+  const auto start_of = [&](Index block) {
+    return std::min(input.tokens, block * panels / blocks * kernels.panel_tokens);
+  };
+
+  std::vector<LinearPart> tasks;
+  Index left = input.tokens * outputs;
+  for (Index block = 0; block < blocks; ++block) {
+    const Range tokens{start_of(block), start_of(block + 1)};
+    for (const Projection& projection : projections) {
+      const Index grain =
+          projection.copy.offsets != nullptr ? kCopiedOutputs : 2 * kernels.tile_outputs;
+      const Index all = projection.weights->outputs();
+      for (Index first = 0; first < all;) {
+        const Index share = threads == 1 ? all : divide_up(left, 2 * threads * tokens.size());
+        const Range range{first, std::min(all, first + round_up(share, grain))};
+        tasks.push_back({&projection, tokens, range, {0, input.features}});
+        left -= tokens.size() * range.size();
+        first = range.end;
+      }
+    }
+  }
+  return tasks;
+}
+
+/// Goes through a task's outputs once for each piece of its inputs, and then takes another task.
+class SharedTasks final : public LinearParts {
+ public:
+  SharedTasks(std::span<const LinearPart> tasks, std::atomic<Index>& taken, Index tile_outputs)
+      : tasks_(tasks),
+        taken_(taken),
+        tile_outputs_(tile_outputs),
+        depth_(piece_depth(tasks[0].inputs.end)) {}
+
+  LinearPart next() override {
+    if (output_ == task_.outputs.end) {
+      task_.inputs.begin += depth_;
+      if (task_.inputs.empty()) {
+        const Index index = taken_++;
+        if (index >= std::ssize(tasks_)) return {};
+        task_ = tasks_[index];
+      }
+      output_ = task_.outputs.begin;
+    }
+    const Range outputs{output_, std::min(output_ + tile_outputs_, task_.outputs.end)};
+    output_ = outputs.end;
+    const Index first_input = task_.inputs.begin;
+    return {task_.projection, task_.tokens, outputs,
+            overlap(task_.inputs, {first_input, first_input + depth_})};
+  }
+
+ private:
+  std::span<const LinearPart> tasks_;
+  std::atomic<Index>& taken_;
+  Index tile_outputs_;
+  Index depth_;
+  LinearPart task_;
+  Index output_ = 0;
+};
+
+}  // namespace
+
+void read_tokens(const TokenRows& from, const TokenLanes& to, const Runtime& runtime) {
+  for_each_panel(to, runtime, [&](Range tokens) { kernels_of(runtime).read(from, to, tokens); });
+}
+
+void write_tokens(const TokenLanes& from, const TokenRows& to, const Runtime& runtime) {
+  for_each_panel(from, runtime, [&](Range tokens) {
+    kernels_of(runtime).write(from, to, tokens, {0, from.features});
+  });
+}
+
+void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to,
+               const Runtime& runtime) {
+  for_each_panel(from, runtime,
+                 [&](Range tokens) { kernels_of(runtime).normalize(norm, from, to, tokens); });
+}
+
+void project(std::span<const Projection> projections, const Runtime& runtime) {
+  const EncoderKernels& kernels = kernels_of(runtime);
+  const TokenLanes& input = projections[0].input;
+  Index outputs = 0;
+  for (const Projection& projection : projections) outputs += projection.weights->outputs();
+  // However few the tokens, the weights have to come from memory.
+  const Index multiply_adds = std::max<Index>(input.tokens, 32) * input.features * outputs;
+  const Runtime sized =
+      sized_for(runtime, static_cast<double>(multiply_adds) * kNanosecondsPerMultiplyAdd);
+  const std::vector<LinearPart> tasks = make_tasks(projections, outputs, kernels, sized.threads);
+  std::atomic<Index> taken = 0;
+  parallel_for(sized, std::min<Index>(sized.threads, std::ssize(tasks)), [&](Index) {
+    const FlushDenormals flush;
+    SharedTasks parts(tasks, taken, kernels.tile_outputs);
+    kernels.project(parts);
+  });
+}
+
+}  // namespace maskwise::detail::cpu

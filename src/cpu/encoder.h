@@ -1,0 +1,112 @@
+// The CPU's steps of an encoder layer. They keep tokens in the vector lanes, so that weights are
+// broadcast from where they lie, and a norm needs no sum across lanes.
+#pragma once
+
+#include <maskwise/encoder.h>
+
+#include <span>
+
+#include "base/tensor.h"
+
+namespace maskwise::detail::cpu {
+
+/// Every instruction set's panel divides this many tokens.
+inline constexpr Index kWidestPanel = 64;
+
+/// Float32 states as a series of panels. A panel holds a row of neighbouring tokens for each
+/// feature, with no gaps. The last panel has only as many vectors in a row as it needs.
+struct TokenLanes {
+  float* data;
+  Index tokens;
+  Index features;
+
+  /// The floats to allocate.
+  static constexpr Index size(Index tokens, Index features) {
+    return round_up(tokens, 16) * features;
+  }
+  /// `range` begins at a multiple of kWidestPanel.
+  TokenLanes part(Range range) const {
+    return {data + (range.begin * features), range.size(), features};
+  }
+};
+
+/// States of any float type, with a row for each token. Token t's is `first`, moved by `offsets[t]`
+/// bytes.
+struct TokenRows {
+  Row first;
+  const Index* offsets = nullptr;
+
+  Row operator[](Index token) const {
+    return {first.data + offsets[token], first.dtype, first.size, first.stride};
+  }
+  TokenRows from(Index token) const { return {first, offsets + token}; }
+};
+
+struct Norm {
+  Row weight;  // Either may have null data.
+  Row bias;
+  double epsilon;
+};
+
+struct Weights {
+  Tensor matrix;  // [1, 1, outputs, inputs]
+  Row bias;       // May have null data.
+
+  Index outputs() const { return matrix.shape[2]; }
+  Index inputs() const { return matrix.shape[3]; }
+};
+
+/// `output = activation(weights * input)`, or with `adds`, `output += weights * input`.
+struct Projection {
+  const Weights* weights;
+  TokenLanes input;
+  TokenLanes output;
+  bool adds = false;
+  std::optional<Activation> activation{};
+  TokenRows copy{};  // If it has offsets, the output is written here too.
+};
+
+/// Some outputs of a projection for some tokens, over some of its inputs.
+struct LinearPart {
+  const Projection* projection = nullptr;
+  Range tokens;
+  Range outputs;
+  Range inputs;
+};
+
+/// Hands one thread its register tiles' rows of weights, in the order to work on them.
+class LinearParts {
+ public:
+  virtual ~LinearParts() = default;
+  /// Its projection is null at the end.
+  virtual LinearPart next() = 0;
+};
+
+/// Rows are copied out in groups of this many outputs, which all tiles and vectors divide.
+inline constexpr Index kCopiedOutputs = 48;
+
+/// The inputs that a sum takes in one go. The tile's weights stay in the L1 cache meanwhile.
+inline constexpr Index kLinearDepth = 1024;
+
+/// One instruction set's kernels. Ranges of tokens are whole panels.
+struct EncoderKernels {
+  Index panel_tokens;
+  Index tile_outputs;
+  Index block_bytes;  // Of states, that stay in the L2 cache while weights stream past.
+  void (*read)(const TokenRows& from, const TokenLanes& to, Range tokens);
+  void (*write)(const TokenLanes& from, const TokenRows& to, Range tokens, Range features);
+  void (*normalize)(const Norm&, const TokenLanes& from, const TokenLanes& to, Range tokens);
+  void (*project)(LinearParts&);
+};
+
+// Each of these spreads its work over the runtime's threads.
+
+void read_tokens(const TokenRows& from, const TokenLanes& to, const Runtime& runtime);
+void write_tokens(const TokenLanes& from, const TokenRows& to, const Runtime& runtime);
+/// `to` may be `from`.
+void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to,
+               const Runtime& runtime);
+/// The projections share one input.
+void project(std::span<const Projection> projections, const Runtime& runtime);
+
+}  // namespace maskwise::detail::cpu

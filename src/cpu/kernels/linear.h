@@ -1,0 +1,143 @@
+// The encoder's linear layers: a few rows of weights, read in place, times panels of tokens.
+#pragma once
+
+#include "cpu/kernels/activations.h"
+#include "cpu/kernels/product.h"
+#include "cpu/kernels/token_lanes.h"
+
+namespace maskwise::detail::cpu::MASKWISE_ISA {
+
+class LinearKernel {
+  using V = Vec<float>;
+
+ public:
+  static constexpr int kOutputs = kAccumulators / kTileVectors;
+  static_assert(kCopiedOutputs % kOutputs == 0);
+
+  static void run(LinearParts& parts) {
+    Scratch scratch;
+    const Matrix<float> converted = take_rows<float>(scratch, kOutputs, kLinearDepth);
+    for (LinearPart part = parts.next(); part.projection != nullptr;) {
+      const LinearPart next = parts.next();
+      LinearKernel(part, converted).multiply_panels(next.projection != nullptr ? next : part);
+      part = next;
+    }
+  }
+
+ private:
+  static constexpr Index kStep = kLineElements<float>;
+
+  /// The weights that come next. Each is needed once and lies in main memory, and the hardware's
+  /// prefetcher loses rows this short. So each step of a product asks for one piece of every row.
+  struct Coming {
+    const std::byte* first;
+    Index row_stride;
+    Index step;
+  };
+
+  static Row first_row(const LinearPart& part) {
+    return part.projection->weights->matrix.row(0, 0, part.outputs.begin).part(part.inputs);
+  }
+
+  LinearKernel(const LinearPart& part, Matrix<float> converted)
+      : part_(part), projection_(*part.projection), weights_(converted) {
+    const Weights& weights = *projection_.weights;
+    const Row row = first_row(part);
+    const Index count = part.outputs.size();
+    const Index stride = weights.matrix.strides[2];
+    if (row.dtype == DType::kFloat32 && row.stride == sizeof(float) && count == kOutputs) {
+      weights_ = {reinterpret_cast<float*>(row.data), stride / Index{sizeof(float)}};
+    } else {
+      load_rows(row, count, stride, converted);
+      for (Index rest = count; rest < kOutputs; ++rest) clear(converted[rest], row.size);
+    }
+    if (weights.bias.data == nullptr || part.inputs.begin > 0) return;
+    for (Index index = 0; index < count; ++index) {
+      bias_[index] = weights.bias.get<float>(part.outputs.begin + index);
+    }
+  }
+
+  void multiply_panels(const LinearPart& next) const {
+    const Row row = first_row(next);
+    const Index steps = part_.inputs.size() / kStep;
+    const Index panels = (part_.tokens.size() + kPanelTokens - 1) / kPanelTokens;
+    const Index all_steps = steps > 0 ? steps * panels : 1;
+    // Rows past the end of a matrix are not asked for.
+    const Index row_stride =
+        next.outputs.size() == kOutputs ? next.projection->weights->matrix.strides[2] : 0;
+    Coming coming{row.data, row_stride, row.size * row.stride / all_steps};
+
+    const bool is_finished = part_.inputs.end == projection_.input.features;
+    for (Index token = part_.tokens.begin; token < part_.tokens.end; token += kPanelTokens) {
+      const Matrix<float> input = panel_at(projection_.input, token).from(part_.inputs.begin);
+      const Matrix<float> output = panel_at(projection_.output, token).from(part_.outputs.begin);
+      with_vectors_of(input,
+                      [&]<int kVectors>() { multiply<kVectors>(input.data, output.data, coming); });
+      coming.first += steps * coming.step;
+      if (is_finished && projection_.activation) {
+        activate(*projection_.activation, output.data, part_.outputs.size() * output.stride);
+      }
+    }
+    if (is_finished && projection_.copy.offsets != nullptr) copy_finished_group();
+  }
+
+  template <int kVectors>
+  MASKWISE_NOINLINE void multiply(float* input, float* output, Coming coming) const {
+    constexpr Index kStride = kVectors * kVectorTokens;
+    const Index depth = part_.inputs.size();
+    const Index count = part_.outputs.size();
+    for (Index index = 0; index < count * kStride; index += kStep) prefetch(output + index);
+
+    V sums[kOutputs][kVectors];
+    MASKWISE_UNROLL
+    for (auto& row : sums) {
+      MASKWISE_UNROLL
+      for (V& sum : row) sum = V(0);
+    }
+    const Matrix<float> weights = weights_;
+    const Matrix<float> panel{input, kStride};
+    Index done = 0;
+    for (; done + kStep <= depth; done += kStep, coming.first += coming.step) {
+      MASKWISE_UNROLL
+      for (int row = 0; row < kOutputs; ++row) prefetch(coming.first + (row * coming.row_stride));
+      add_terms<Left::kAsIs>(sums, weights.from(0, done), panel.from(done), kStep);
+    }
+    add_terms<Left::kAsIs>(sums, weights.from(0, done), panel.from(done), depth - done);
+
+    const bool adds = projection_.adds || part_.inputs.begin > 0;
+    MASKWISE_UNROLL
+    for (int row = 0; row < kOutputs; ++row) {
+      if (row >= count) break;
+      MASKWISE_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        float* result = output + (row * kStride) + (vector * kVectorTokens);
+        const V sum = sums[row][vector] + V(bias_[row]);
+        (adds ? sum + V::load(result) : sum).store(result);
+      }
+    }
+  }
+
+  void copy_finished_group() const {
+    const Index end = part_.outputs.end;
+    if (end % kCopiedOutputs != 0 && end != projection_.output.features) return;
+    const Range group{(end - 1) / kCopiedOutputs * kCopiedOutputs, end};
+    write_lanes(projection_.output, projection_.copy, part_.tokens, group);
+  }
+
+  const LinearPart& part_;
+  const Projection& projection_;
+  Matrix<float> weights_;
+  float bias_[kOutputs] = {};
+};
+
+/// CPUs with AVX-512 have an L2 cache of 1 MiB or more, and the others may have a quarter of that.
+inline constexpr EncoderKernels kEncoderKernels = {
+    .panel_tokens = kPanelTokens,
+    .tile_outputs = LinearKernel::kOutputs,
+    .block_bytes = Index{kVectorTokens == 16 ? 512 : 192} << 10,
+    .read = read_lanes,
+    .write = write_lanes,
+    .normalize = normalize_lanes,
+    .project = LinearKernel::run};
+
+}  // namespace maskwise::detail::cpu::MASKWISE_ISA

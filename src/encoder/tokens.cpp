@@ -1,0 +1,53 @@
+// Drops a batch's padding, and puts it back.
+#include "encoder/tokens.h"
+
+#include "cpu/block.h"
+
+namespace maskwise::detail::encoder {
+
+Tokens::Tokens(const EncoderInputs& inputs) : length_(inputs.hidden.shape[1]), starts_{0} {
+  constexpr std::uint8_t kReal = 1;
+  const Tensor real = align_right(inputs.real.value_or(view(&kReal, DType::kBool, {})));
+  with_integer_type(real.dtype, [&]<class Flag>(Flag) {
+    for (Index row = 0; row < inputs.hidden.shape[0]; ++row) {
+      const Row flags = real.row(0, 0, row);
+      for (Index position = 0; position < length_; ++position) {
+        if (flags.at<Flag>(position) != 0) positions_.push_back(position);
+      }
+      starts_.push_back(count());
+    }
+  });
+}
+
+std::vector<Index> Tokens::offsets(Index batch_stride, Index position_stride) const {
+  std::vector<Index> offsets(count());
+  for (Index row = 0; row < batch(); ++row) {
+    for (Index token = starts_[row]; token < starts_[row + 1]; ++token) {
+      offsets[token] = (row * batch_stride) + (positions_[token] * position_stride);
+    }
+  }
+  return offsets;
+}
+
+void Tokens::read(const ConstView& from, const cpu::TokenLanes& to, const Runtime& runtime) const {
+  const Tensor array = align_right(from);
+  const std::vector<Index> places = offsets(array.strides[1], array.strides[2]);
+  cpu::read_tokens({array.row(0, 0, 0), places.data()}, to, runtime);
+}
+
+void Tokens::write(const cpu::TokenLanes& from, const View& to, const Runtime& runtime) const {
+  const Tensor array = align_right(to);
+  const std::vector<Index> places = offsets(array.strides[1], array.strides[2]);
+  cpu::write_tokens(from, {array.row(0, 0, 0), places.data()}, runtime);
+  for (Index row = 0, token = 0; row < batch(); ++row) {
+    for (Index position = 0; position < length_; ++position) {
+      if (token < starts_[row + 1] && positions_[token] == position) {
+        ++token;
+      } else {
+        cpu::fill_row(array.row(0, row, position), 0);
+      }
+    }
+  }
+}
+
+}  // namespace maskwise::detail::encoder

@@ -1,0 +1,36 @@
+// The real tokens of a padded batch, numbered row by row.
+#pragma once
+
+#include <maskwise/encoder.h>
+
+#include <vector>
+
+#include "cpu/encoder.h"
+
+namespace maskwise::detail::encoder {
+
+class Tokens {
+ public:
+  explicit Tokens(const EncoderInputs& inputs);
+
+  Index batch() const { return std::ssize(starts_) - 1; }
+  Index length() const { return length_; }
+  Index count() const { return std::ssize(positions_); }
+  Index position(Index token) const { return positions_[token]; }
+  /// Each batch row's first token, and then their count.
+  const std::vector<Index>& starts() const { return starts_; }
+
+  /// Where each token lies in an array with these strides for batch and position.
+  std::vector<Index> offsets(Index batch_stride, Index position_stride) const;
+
+  /// Moves states from and to a [B, L, width] array. Writing leaves zeros at padding.
+  void read(const ConstView& from, const cpu::TokenLanes& to, const Runtime& runtime) const;
+  void write(const cpu::TokenLanes& from, const View& to, const Runtime& runtime) const;
+
+ private:
+  Index length_;
+  std::vector<Index> starts_;
+  std::vector<Index> positions_;
+};
+
+}  // namespace maskwise::detail::encoder
