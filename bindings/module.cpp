@@ -12,7 +12,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "casters.h"
-#include "torch_executor.h"
+#include "runtime.h"
 
 namespace maskwise::python {
 namespace {
@@ -29,24 +29,10 @@ using OutputFields = std::tuple<View, Maybe<View>, Maybe<View>>;
 using UpstreamFields = std::tuple<ConstView, ConstView, ConstView, Maybe<ConstView>>;
 using GradientFields = std::tuple<View, View, View, Maybe<View>, Maybe<View>>;
 using ShapeFields = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t>;
-/// A count, and the address of torch_parallel_for. 0 stands for maskwise's own.
-using Threads = std::pair<int, std::uintptr_t>;
 
 template <class Struct, class Fields>
 Struct from(const Fields& fields) {
   return std::apply([](const auto&... field) { return Struct{field...}; }, fields);
-}
-
-/// Calls `use(runtime)` without the GIL. The environment is read before, while no Python thread can
-/// be changing it.
-template <class Use>
-auto with_runtime(Threads threads, const Use& use) {
-  TorchExecutor executor(threads.second);
-  Runtime runtime;
-  if (threads.first > 0) runtime.threads = threads.first;
-  if (threads.second != 0) runtime.executor = &executor;
-  const nb::gil_scoped_release release;
-  return use(runtime);
 }
 
 Options make_options(const OptionFields& fields, std::uint64_t seed, const Runtime& runtime) {
@@ -92,6 +78,9 @@ void bind_masks(nb::module_& module) {
       },
       maybe, maybe, nb::arg());
   module.def("prefix", [](const ConstView& lengths) { return prefix(lengths); });
+  module.def("alibi", [](const ConstView& slopes, bool bottom_right) {
+    return alibi(slopes, bottom_right ? Align::kBottomRight : Align::kTopLeft);
+  });
   module.def(
       "padding",
       [](const ConstView& keys, const Maybe<ConstView>& queries) { return padding(keys, queries); },

@@ -17,6 +17,7 @@ add_library(
   cpu/forward.cpp
   cpu/run_finder.cpp
   cpu/schedule.cpp
+  mask/arguments.cpp
   mask/array_scan.cpp
   mask/division.cpp
   mask/float_layers.cpp

@@ -2,6 +2,7 @@
 #include "check.h"
 
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "base/error.h"
@@ -93,6 +94,21 @@ void check_agreement(const Inputs& inputs, const Problem& problem, Layout layout
     reject("head size ", std::max(q[3], v[3]), " is past the limit of ", kMaxHeadSize);
 }
 
+void read_seed(const ConstView& view, Problem& problem) {
+  check_view(view, "seed");
+  const Tensor seed = align_right(view);
+  if (is_float(seed.dtype) || seed.elements() * size_of(seed.dtype) != 8 ||
+      size_of(seed.dtype) < 4 || (seed.elements() == 2 && seed.strides[3] != 4)) {
+    fail("attention: seed has dtype ", name(seed.dtype), " and shape ", shape_text(view),
+         "; expected one 64-bit integer, or two neighbouring 32-bit ones.");
+  }
+  if (view.device == kHost) {
+    std::memcpy(&problem.seed, view.data, sizeof problem.seed);
+  } else {
+    problem.seed_halves = static_cast<const std::uint32_t*>(view.data);
+  }
+}
+
 void read_options(const Options& options, Problem& problem) {
   const double largest = problem.q.dtype == DType::kFloat64 ? std::numeric_limits<double>::max()
                                                             : std::numeric_limits<float>::max();
@@ -110,6 +126,7 @@ void read_options(const Options& options, Problem& problem) {
     fail("attention: dropout is ", options.dropout, "; expected a probability from 0 to 1.");
   }
   problem.seed = options.seed;
+  if (options.seed_array) read_seed(*options.seed_array, problem);
   check_runtime(options.runtime);
 }
 

@@ -26,6 +26,8 @@ struct Options {
   double dropout = 0.0;
   std::uint64_t seed = 0;
   Runtime runtime{};
+  /// Replaces `seed`, and is read where the call runs: one 64-bit integer, or its two halves.
+  std::optional<ConstView> seed_array{};
 };
 
 // The "sum type" below is float64 for float64 inputs and float32 for all others.

@@ -57,6 +57,10 @@ Mask window(std::optional<std::int64_t> left, std::optional<std::int64_t> right,
 /// Every query of batch row b sees the first lengths[b] keys.
 Mask prefix(Indices lengths);
 
+/// ALiBi. Hides nothing, and adds -slopes[b, h] * |i - j| to each score, with i and j lined up as
+/// for `causal`. `slopes` is [H] or [B, H]. It can be joined to the whole mask only, and only by &.
+Mask alibi(const ConstView& slopes, Align align = Align::kTopLeft);
+
 /// Batch row b has key_lengths[b] real keys and, if given, query_lengths[b] real queries.
 Mask padding(Indices key_lengths, std::optional<Indices> query_lengths = {});
 

@@ -1,8 +1,11 @@
-// Where a call runs: its threads and its instruction set.
+// Where a call runs: its threads and its instruction set, or its GPU.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -34,11 +37,24 @@ class Executor {
   virtual void run(int workers, const std::function<void()>& work) = 0;
 };
 
+/// A call on a GPU queues its work on the stream, and returns without waiting for it.
+struct Gpu {
+  int device = 0;
+  void* stream = nullptr;  ///< A cudaStream_t.
+  /// Gives device memory aligned to 16 bytes, or throws. It is let go while work on it is still
+  /// queued, so it may be reused only in the stream's order. Empty stands for cudaMallocAsync.
+  std::function<std::shared_ptr<void>(std::size_t bytes)> allocate{};
+  bool deterministic = false;  ///< Make gradients bit-identical from run to run, at some cost.
+};
+
 struct Runtime {
   int threads = default_threads();
   Executor* executor = nullptr;  ///< Null stands for maskwise's own pool.
   InstructionSet instruction_set = default_instruction_set();
   bool log = default_log();  ///< Print a line to stderr for each new kind of call.
+  std::optional<Gpu> gpu{};  ///< Missing for the CPU.
+  /// Clamp a mask's lengths, offsets and indices into range, as a GPU does, and throw for none.
+  bool clamps_indices = false;
 };
 
 /// Times a few milliseconds of fp32 multiply-adds on registers, and returns FLOP per second.

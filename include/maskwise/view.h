@@ -26,6 +26,9 @@ enum class DType : std::uint8_t {
 
 inline constexpr int kMaxRank = 4;
 
+/// The device of an array in ordinary memory. GPUs have their CUDA index.
+inline constexpr int kHost = -1;
+
 /// An array that is read. Strides count elements, and may be zero or negative.
 struct ConstView {
   const void* data = nullptr;
@@ -33,6 +36,7 @@ struct ConstView {
   int rank = 0;
   std::array<std::int64_t, kMaxRank> shape{};
   std::array<std::int64_t, kMaxRank> strides{};
+  int device = kHost;
 };
 
 /// An array that is written. Its elements overlap neither each other nor an input.

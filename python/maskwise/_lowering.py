@@ -35,6 +35,9 @@ def lower(mask: Mask, like: Array | None) -> tuple[_core.Mask, object]:
         elif step in "&|":
             second = stack.pop()
             stack.append(stack.pop() & second if step == "&" else stack.pop() | second)
+        elif step == "alibi":
+            held.append(slopes := describe(next(arrays), "slopes"))
+            stack.append(_core.alibi(slopes, bool(next(numbers))))
         elif step == "predicate":
             stack.append(_lower_predicate(next(arrays), like))
         elif step == "sparse":

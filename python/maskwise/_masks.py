@@ -20,6 +20,7 @@ UNBOUNDED = -1  # A window's open side, among a mask's numbers.
 ARRAY_ARGUMENTS = {
     "window": (),
     "prefix": ("lengths",),
+    "alibi": ("slopes",),
     "padding": ("key_lengths", "query_lengths"),
     "documents": ("ids", "key_ids"),
     "ragged": ("offsets", "key_offsets", "lengths", "key_lengths"),
@@ -109,6 +110,8 @@ class Mask:
             elif step == "window":
                 stack.append(_window_text(next(numbers), next(numbers), next(numbers)))
             else:
+                if step == "alibi":
+                    next(numbers)
                 stack.append(f"{step}(...)")
         return stack[0][1:-1] if stack[0].startswith("(") else stack[0]
 
@@ -136,6 +139,11 @@ def window(left: int | None, right: int | None, align: Align = "top_left") -> Ma
 def prefix(lengths: int | Array) -> Mask:
     """Every query sees the first ``lengths[b]`` keys of its sequence, or one number of them."""
     return _indexed("prefix", lengths)
+
+
+def alibi(slopes: Array, align: Align) -> Mask:
+    """Hides nothing, and adds ``-slopes[b, h] * |i - j|``, lined up as for `causal`."""
+    return Mask("alibi", (int(align == "bottom_right"),), (slopes,))
 
 
 def padding(key_lengths: Array, query_lengths: Array | None = None) -> Mask:

@@ -189,6 +189,11 @@ void Block::fill_blind_rows(const Tensor& tensor, double value) const {
   }
 }
 
+Slope slope_of(const Slopes& alibi, Index batch, const Lane& lane) {
+  return {alibi.slopes.values.row(batch, lane.head, 0).get<double>(0),
+          alibi.anchors[alibi.grid.index({batch, lane.head, lane.query})]};
+}
+
 double sink_of(const Problem& problem, Index head) {
   return problem.sinks.row(0, 0, 0).get<double>(head);
 }

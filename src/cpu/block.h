@@ -105,6 +105,13 @@ class Block {
   std::array<Lane, kMaxBlockLanes> lanes_;
 };
 
+/// A lane's bias of -slope * |anchor - key|.
+struct Slope {
+  double slope;
+  Index anchor;
+};
+
+Slope slope_of(const Slopes& alibi, Index batch, const Lane& lane);
 double sink_of(const Problem& problem, Index head);
 
 /// Writes `value` to every entry of a float row.

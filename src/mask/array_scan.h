@@ -6,14 +6,11 @@
 #include <functional>
 #include <vector>
 
+#include "mask/rules.h"
 #include "plan/plan_data.h"
 #include "plan/scanner.h"
 
 namespace maskwise::detail {
-
-/// A float entry this far below its row's largest is hidden. exp(-8192) is 0 in every float type,
-/// by a margin that no sane score makes up, and -1e4 is still past it.
-inline constexpr double kHidingDepth = 8192;
 
 /// What the parts of the planner share.
 struct Planning {

@@ -3,12 +3,36 @@
 
 #include <maskwise/plan.h>
 
-#include <functional>
+#include <optional>
 #include <vector>
 
+#include "mask/index_array.h"
 #include "mask/node.h"
 
 namespace maskwise::detail {
+
+/// How a mask divides the queries, or the keys. Without `ids` and `offsets`, they are one slot.
+struct Side {
+  Index tokens;
+  const char* name;
+  std::optional<IndexArray> ids{};
+  std::optional<IndexArray> offsets{};
+  std::optional<IndexArray> lengths{};
+
+  bool varies_by_batch() const;
+};
+
+struct Sides {
+  Side queries;
+  Side keys;
+  bool are_alike;  // Whether they have the same arrays.
+
+  bool varies_by_batch() const { return queries.varies_by_batch() || keys.varies_by_batch(); }
+  bool varies_by_query() const { return queries.ids || queries.offsets || queries.lengths; }
+};
+
+/// Throws if the mask's arrays don't fit the shape. Reads none of their entries.
+Sides sides_of(const Division& division, const Shape& shape);
 
 /// Neighbouring tokens of one sequence.
 struct Piece {
@@ -17,19 +41,8 @@ struct Piece {
 };
 
 /// The pieces of one batch row, in order and none of them empty. Tokens in no piece are in no
-/// sequence. A query sees the keys that have its label.
-struct Labels {
-  std::vector<Piece> queries;
-  std::vector<Piece> keys;
-};
-
-struct Labeller {
-  bool varies_by_batch;
-  bool varies_by_query;
-  std::function<Labels(Index batch)> label;  // Throws on an entry that makes no sense.
-};
-
-/// Throws if the mask's arrays don't fit the shape.
-Labeller make_labeller(const Division& division, const Shape& shape);
+/// sequence. A query sees the keys that have its label. An entry that makes no sense throws, unless
+/// `clamps` is set.
+std::vector<Piece> label_tokens(const Side& side, Index batch, bool clamps);
 
 }  // namespace maskwise::detail

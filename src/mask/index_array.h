@@ -35,6 +35,8 @@ class IndexArray {
              std::string_view argument);
 
   bool varies_by_batch() const { return tensor_.shape[0] > 1; }
+  const Tensor& tensor() const { return tensor_; }
+  int device() const { return view_.device; }
   Index size() const { return tensor_.shape[3]; }
   Index at(Index batch, Index index = 0) const {
     return integer_at(tensor_.row(batch, 0, 0), index);

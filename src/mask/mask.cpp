@@ -63,6 +63,8 @@ Mask window(std::optional<std::int64_t> left, std::optional<std::int64_t> right,
 
 Mask prefix(Indices lengths) { return make(detail::Prefix{std::move(lengths)}); }
 
+Mask alibi(const ConstView& slopes, Align align) { return make(detail::Alibi{slopes, align}); }
+
 Mask padding(Indices key_lengths, std::optional<Indices> query_lengths) {
   return make<Division>(detail::Padding{std::move(key_lengths), std::move(query_lengths)});
 }

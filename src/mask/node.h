@@ -7,21 +7,17 @@
 #include <variant>
 #include <vector>
 
-#include "base/range.h"
+#include "mask/rules.h"
 
 namespace maskwise::detail {
 
-/// Further than any two positions are apart, and small enough to add to them.
-inline constexpr Index kUnbounded = Index{1} << 40;
-
-struct Band {
-  Index left;
-  Index right;
-  Align align;
-};
-
 struct Prefix {
   Indices lengths;
+};
+
+struct Alibi {
+  ConstView slopes;
+  Align align;
 };
 
 struct Padding {
@@ -70,7 +66,8 @@ struct Any {
 };
 
 struct MaskNode {
-  std::variant<Band, Prefix, Division, Dense, SparseArray, Select, Predicate, Not, All, Any> value;
+  std::variant<Band, Prefix, Alibi, Division, Dense, SparseArray, Select, Predicate, Not, All, Any>
+      value;
   int depth = 1;
 };
 

@@ -56,7 +56,7 @@ void plan_mask(const Mask& mask, const PlanRequest& request, PlanData& plan) {
     }
   }
   SpanAlgebra algebra(plan.sets, plan.shape.keys);
-  const std::unique_ptr<Term> term = bind_terms(others, planning, algebra, plan.biases);
+  const std::unique_ptr<Term> term = bind_terms(others, planning, algebra, plan);
   if (!has_pairs(plan.shape)) {
     fill_empty(plan);
     return;
@@ -65,7 +65,9 @@ void plan_mask(const Mask& mask, const PlanRequest& request, PlanData& plan) {
   const std::size_t float_masks = floats.size();
   if (request.call_bias) floats.push_back(scan_floats(request.call_bias, planning));
   FloatLayers layers(std::move(floats), planning, algebra);
-  fill_rows(*term, layers, algebra, [all = !plan.biases.empty()](RowId) { return all; }, plan);
+  fill_rows(
+      *term, layers, algebra, [all = !plan.biases.empty() || plan.alibi](RowId) { return all; },
+      plan);
   for (std::size_t index = 0; index < float_masks; ++index) {
     if (!layers.is_added(index)) continue;
     const Bias& entries = layers.entries(index);
@@ -77,6 +79,9 @@ void plan_mask(const Mask& mask, const PlanRequest& request, PlanData& plan) {
 void add_call_bias(const PlanData& base, const PlanRequest& request, PlanData& plan) {
   plan.sets = base.sets;
   plan.biases = base.biases;
+  plan.alibi = base.alibi;
+  plan.query_positions = base.query_positions;
+  plan.key_positions = base.key_positions;
   const Planning planning{plan.shape, request.runtime, request.scanner, plan.sets};
   SpanAlgebra algebra(plan.sets, plan.shape.keys);
   FloatLayers layers({scan_floats(request.call_bias, planning)}, planning, algebra);

@@ -9,6 +9,11 @@
 namespace maskwise::detail {
 namespace {
 
+struct Labels {
+  std::vector<Piece> queries;
+  std::vector<Piece> keys;
+};
+
 /// Renames the labels 0, 1, 2 and so on, and returns how many there are.
 Index renumber(Labels& labels) {
   std::vector<Index> names;
@@ -45,21 +50,26 @@ std::vector<Piece> pair_up(const std::vector<Piece>& a, const std::vector<Piece>
 
 }  // namespace
 
-Sequences::Sequences(std::vector<Labeller> labellers, const Shape& shape, KeySets& sets)
-    : labellers_(std::move(labellers)),
-      shape_(shape),
-      sets_(sets),
-      varies_by_batch_(std::ranges::any_of(labellers_, &Labeller::varies_by_batch)) {}
+Sequences::Sequences(std::vector<Sides> divisions, const Planning& planning)
+    : divisions_(std::move(divisions)),
+      planning_(planning),
+      varies_by_batch_(std::ranges::any_of(divisions_, &Sides::varies_by_batch)) {}
 
 bool Sequences::varies_by_query() const {
-  return std::ranges::any_of(labellers_, &Labeller::varies_by_query);
+  return std::ranges::any_of(divisions_, &Sides::varies_by_query);
 }
 
 void Sequences::load(Index batch) {
-  Labels labels = labellers_.front().label(batch);
+  const auto label = [&, clamps = planning_.runtime.clamps_indices](const Sides& sides) {
+    Labels found{label_tokens(sides.queries, batch, clamps), {}};
+    const bool are_equal = sides.are_alike && sides.queries.tokens == sides.keys.tokens;
+    found.keys = are_equal ? found.queries : label_tokens(sides.keys, batch, clamps);
+    return found;
+  };
+  Labels labels = label(divisions_.front());
   Index count = renumber(labels);
-  for (const Labeller& labeller : std::span(labellers_).subspan(1)) {
-    Labels other = labeller.label(batch);
+  for (const Sides& sides : std::span(divisions_).subspan(1)) {
+    Labels other = label(sides);
     const Index other_count = renumber(other);
     labels = {pair_up(labels.queries, other.queries, other_count),
               pair_up(labels.keys, other.keys, other_count)};
@@ -99,7 +109,7 @@ std::span<const Sequences::PlacedPiece> Sequences::key_pieces(Index sequence) co
 }
 
 std::optional<Place> Sequences::locate(RowId row) {
-  if (labellers_.empty()) return Place{0, row.query, shape_.queries, shape_.keys};
+  if (divisions_.empty()) return Place{0, row.query, planning_.shape.queries, planning_.shape.keys};
   const Index batch = varies_by_batch_ ? row.batch : 0;
   if (batch != loaded_batch_) load(batch);
 
@@ -114,7 +124,7 @@ std::optional<Place> Sequences::locate(RowId row) {
 
 Range Sequences::keys_at(const Place& place, Range positions) const {
   positions = overlap(positions, {0, place.keys});
-  if (positions.empty() || labellers_.empty()) return positions;
+  if (positions.empty() || divisions_.empty()) return positions;
   const std::span<const PlacedPiece> pieces = key_pieces(place.sequence);
   if (pieces.size() == 1)
     return {pieces[0].begin + positions.begin, pieces[0].begin + positions.end};
@@ -139,7 +149,7 @@ void Sequences::append_keys(const Place& place, std::vector<Span>& spans) {
     for (const PlacedPiece& piece : pieces) {
       for (Key key = piece.begin; key < piece.end; ++key) keys.push_back(key);
     }
-    set = sets_.add_list(keys);
+    set = planning_.sets.add_list(keys);
   }
   spans.push_back({pieces.front().begin, pieces.back().end, set});
 }

@@ -4,26 +4,18 @@
 #include <optional>
 #include <vector>
 
+#include "mask/array_scan.h"
 #include "mask/division.h"
-#include "plan/plan_data.h"
 
 namespace maskwise::detail {
 
-/// Where a query stands in its sequence.
-struct Place {
-  Index sequence;
-  Index position;
-  Index queries;  // The sequence's real lengths.
-  Index keys;
-};
-
-/// Tokens share a sequence when every labeller gives them the same label. With no labeller, a batch
+/// Tokens share a sequence when every division gives them the same label. With no division, a batch
 /// row is one sequence. Rows are quickest to look up in order.
 class Sequences {
  public:
-  Sequences(std::vector<Labeller> labellers, const Shape& shape, KeySets& sets);
+  Sequences(std::vector<Sides> divisions, const Planning& planning);
 
-  const std::vector<Labeller>& labellers() const { return labellers_; }
+  const std::vector<Sides>& divisions() const { return divisions_; }
   bool varies_by_batch() const { return varies_by_batch_; }
   bool varies_by_query() const;
 
@@ -56,9 +48,8 @@ class Sequences {
   void load(Index batch);
   std::span<const PlacedPiece> key_pieces(Index sequence) const;
 
-  std::vector<Labeller> labellers_;
-  Shape shape_;
-  KeySets& sets_;
+  std::vector<Sides> divisions_;
+  const Planning& planning_;
   bool varies_by_batch_;
 
   Index loaded_batch_ = -1;

@@ -23,6 +23,7 @@ class ShapeFinder {
   void operator()(const Any& any) const { std::ranges::for_each(any.operands, *this); }
 
   void operator()(const Band& /*band*/) const {}
+  void operator()(const Alibi& /*alibi*/) const {}
   void operator()(const Predicate& /*predicate*/) const {}
   void operator()(const Prefix& mask) const { batch_from(1, {mask.lengths}); }
   void operator()(const Padding& mask) const {

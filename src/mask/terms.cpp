@@ -1,8 +1,8 @@
 // What each kind of mask node means for one row.
 #include "mask/terms.h"
 
+#include "mask/arguments.h"
 #include "mask/float_layers.h"
-#include "mask/index_array.h"
 #include "mask/predicate.h"
 #include "mask/select.h"
 #include "mask/sequences.h"
@@ -120,24 +120,24 @@ class ChainTerm final : public Term {
 struct Scope {
   SharedSequences sequences;
   bool negated = false;
+  bool is_nested = false;  // Under | or ~.
 };
 
 class Binder {
  public:
-  Binder(const Planning& planning, SpanAlgebra& algebra, std::vector<Bias>& biases)
-      : planning_(planning), algebra_(algebra), biases_(biases) {}
+  Binder(const Planning& planning, SpanAlgebra& algebra, PlanData& plan)
+      : planning_(planning), algebra_(algebra), plan_(plan) {}
 
   TermPointer bind_all(std::span<const Mask> masks, Scope scope) {
     std::vector<TermPointer> operands;
-    std::vector<Labeller> labellers = scope.sequences->labellers();
+    std::vector<Sides> divisions = scope.sequences->divisions();
     for (const Mask& mask : masks) {
       if (const auto* division = as<Division>(mask)) {
-        labellers.push_back(make_labeller(*division, planning_.shape));
+        divisions.push_back(sides_of(*division, planning_.shape));
       }
     }
-    if (labellers.size() > scope.sequences->labellers().size()) {
-      scope.sequences =
-          std::make_shared<Sequences>(std::move(labellers), planning_.shape, planning_.sets);
+    if (divisions.size() > scope.sequences->divisions().size()) {
+      scope.sequences = std::make_shared<Sequences>(std::move(divisions), planning_);
       operands.push_back(place_term(
           scope.sequences, {},
           [&all = *scope.sequences](RowId, const Place& place, std::vector<Span>& spans) {
@@ -184,22 +184,29 @@ class Binder {
   }
 
   static TermPointer bind(const Band& band, const Scope& scope) {
-    return positions_term(scope.sequences, {false, false, true}, [band](RowId, const Place& place) {
-      const Index shift = band.align == Align::kBottomRight ? place.keys - place.queries : 0;
-      return Range{place.position + shift - band.left, place.position + shift + band.right + 1};
-    });
+    return positions_term(scope.sequences, {false, false, true},
+                          [band](RowId, const Place& place) { return band.positions(place); });
   }
 
   TermPointer bind(const Prefix& prefix, const Scope& scope) const {
-    const IndexArray lengths(prefix.lengths, IndexArray::Holds::kNumbers, planning_.shape.batch,
-                             "prefix", "lengths");
-    for (Index batch = 0; batch < (lengths.varies_by_batch() ? planning_.shape.batch : 1);
-         ++batch) {
-      if (lengths.at(batch) < 0) lengths.reject_entry(batch, 0, "; expected 0 or more.");
-    }
+    const IndexArray lengths = lengths_of(prefix, planning_.shape);
+    if (!planning_.runtime.clamps_indices) check_prefix_entries(lengths);
     return positions_term(
         scope.sequences, {lengths.varies_by_batch(), false, false},
         [lengths](RowId row, const Place&) { return Range{0, lengths.at(row.batch)}; });
+  }
+
+  TermPointer bind(const Alibi& alibi, const Scope& scope) {
+    const Tensor slopes = slopes_of(alibi, planning_.shape, !scope.is_nested && !plan_.alibi);
+    Slopes& planned = plan_.alibi.emplace(Slopes{.slopes = copy_entries(slopes)});
+    planned.grid = Axes{scope.sequences->varies_by_batch(), false, true}.grid(planning_.shape);
+    for (Index row = 0; row < planned.grid.rows(); ++row) {
+      const auto place = scope.sequences->locate(planned.grid.id(row));
+      planned.anchors.push_back(!place ? 0
+                                       : scope.sequences->keys_at(*place, {0, 1}).begin +
+                                             aligned_position(*place, alibi.align));
+    }
+    return intersection({}, scope);
   }
 
   TermPointer bind(const Dense& dense, const Scope& scope) {
@@ -219,20 +226,22 @@ class Binder {
   TermPointer bind_scanned(ScannedArray scanned, const Scope& scope) {
     // Another branch may show a pair that this array hides, and there it must add nothing.
     if (!scope.negated && std::ranges::any_of(scanned.levels, &Levels::nonzero_above)) {
-      biases_.push_back(copy_shown_entries(scanned, planning_.sets));
+      plan_.biases.push_back(copy_shown_entries(scanned, planning_.sets));
     }
     return table_term(std::move(scanned.rows));
   }
 
   TermPointer bind(const Not& negation, const Scope& scope) {
     return std::make_unique<NotTerm>(
-        bind_all(conjuncts(negation.operand), {scope.sequences, !scope.negated}), algebra_);
+        bind_all(conjuncts(negation.operand), {scope.sequences, !scope.negated, true}), algebra_);
   }
 
   TermPointer bind(const Any& any, const Scope& scope) {
     std::vector<TermPointer> operands;
     operands.reserve(any.operands.size());
-    for (const Mask& mask : any.operands) operands.push_back(bind_all(conjuncts(mask), scope));
+    for (const Mask& mask : any.operands) {
+      operands.push_back(bind_all(conjuncts(mask), {scope.sequences, scope.negated, true}));
+    }
     return std::make_unique<ChainTerm<Any>>(std::move(operands), algebra_);
   }
 
@@ -246,16 +255,15 @@ class Binder {
 
   const Planning& planning_;
   SpanAlgebra& algebra_;
-  std::vector<Bias>& biases_;
+  PlanData& plan_;
 };
 
 }  // namespace
 
 std::unique_ptr<Term> bind_terms(std::span<const Mask> masks, const Planning& planning,
-                                 SpanAlgebra& algebra, std::vector<Bias>& biases) {
-  auto whole_rows =
-      std::make_shared<Sequences>(std::vector<Labeller>{}, planning.shape, planning.sets);
-  return Binder(planning, algebra, biases).bind_all(masks, {std::move(whole_rows)});
+                                 SpanAlgebra& algebra, PlanData& plan) {
+  auto whole_rows = std::make_shared<Sequences>(std::vector<Sides>{}, planning);
+  return Binder(planning, algebra, plan).bind_all(masks, {std::move(whole_rows)});
 }
 
 std::unique_ptr<Term> table_term(RowTable table) {

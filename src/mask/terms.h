@@ -39,9 +39,9 @@ class Term {
   virtual void evaluate(RowId row, std::vector<Span>& spans) = 0;
 };
 
-/// Binds the & of `masks`. The biases of the float arrays met on the way are added to `biases`.
+/// Binds the & of `masks`. The biases met on the way are added to `plan`.
 std::unique_ptr<Term> bind_terms(std::span<const Mask> masks, const Planning& planning,
-                                 SpanAlgebra& algebra, std::vector<Bias>& biases);
+                                 SpanAlgebra& algebra, PlanData& plan);
 
 std::unique_ptr<Term> table_term(RowTable table);
 

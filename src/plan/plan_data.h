@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "base/scratch.h"
@@ -90,6 +91,13 @@ struct Bias {
   std::shared_ptr<const ListedEntries> listed{};
 };
 
+/// A bias of -slope * |anchor - key|.
+struct Slopes {
+  Bias slopes;  // [B, H, 1, 1].
+  RowGrid grid{};
+  std::vector<Index> anchors{};  // For each row of the grid.
+};
+
 struct PlanData {
   Shape shape;
   RowTable rows;  // Every span begins and ends with a visible key.
@@ -97,6 +105,10 @@ struct PlanData {
   std::vector<Bias> biases;          // From float masks. Those that only hide are not here.
   std::vector<std::uint8_t> biased;  // For each row: does any bias have to be read?
   bool covers_call_bias = false;     // Was the call's own bias part of the planning?
+  std::optional<Slopes> alibi;
+  // Empty, or each token's position in a longer sequence, which dropout goes by.
+  std::vector<Key> query_positions;
+  std::vector<Key> key_positions;
 };
 
 }  // namespace maskwise::detail

@@ -20,6 +20,7 @@ struct Problem {
   double softcap = 0;  // 0 for none.
   double dropout = 0;
   std::uint64_t seed = 0;
+  const std::uint32_t* seed_halves = nullptr;  // On a GPU. If not null, they replace `seed`.
   const PlanData* plan = nullptr;
 
   Index head_size() const { return q.shape[3]; }

@@ -159,7 +159,7 @@ class BlockBackward {
       k.load(keys);
       v.load(keys);
       bits.move_to(keys);
-      if (dropout_.is_on()) Dropout<T>::hash_keys(keys, key_hashes);
+      if (dropout_.is_on()) dropout_.hash_keys(keys, key_hashes);
       for (const Tile& tile : block_.tiles(keys, kTiling)) {
         const Index skipped = tile.keys.begin - keys.begin;
         const Index lane = tile.lanes.begin;
@@ -282,8 +282,7 @@ class BlockBackward {
       differentiate(
           products + index, gradients + index, V(largest_[lane]), V(delta_[lane]), [&](V x) {
             if (!dropout_.is_on()) return x;
-            return select(dropout_.lane(lane).kept(Dropout<T>::hash_keys(list.keys + index)), x,
-                          V(0));
+            return select(dropout_.lane(lane).kept(dropout_.hash_keys(list.keys + index)), x, V(0));
           });
     }
     if (has_bias_by_key()) add_to_bias(list, gradients);

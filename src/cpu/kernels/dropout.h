@@ -1,6 +1,8 @@
 // The dropout pattern of a block, a vector at a time.
 #pragma once
 
+#include <numeric>
+
 #include "base/dropout.h"
 #include "cpu/kernels/matrix.h"
 
@@ -24,10 +26,14 @@ class Dropout {
 
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): nothing is read without dropout.
   Dropout(const Problem& problem, const Block& block)
-      : is_on_(problem.dropout > 0), threshold_(dropout_threshold(problem.dropout)) {
+      : is_on_(problem.dropout > 0),
+        threshold_(dropout_threshold(problem.dropout)),
+        key_positions_(problem.plan->key_positions) {
+    const std::span<const Key> positions = problem.plan->query_positions;
     for (Index index = 0; is_on_ && index < block.lanes(); ++index) {
       const Lane& lane = block.lane(index);
-      const RowHash hash = hash_row(problem.seed, block.batch(), lane.head, lane.query);
+      const Index query = positions.empty() ? lane.query : positions[lane.query];
+      const RowHash hash = hash_row(problem.seed, block.batch(), lane.head, query);
       offsets_[index] = hash.offset;
       multipliers_[index] = hash.multiplier;
     }
@@ -45,18 +51,28 @@ class Dropout {
     return {Words(offsets_[lane]), Words(multipliers_[lane]), Words(threshold_)};
   }
 
-  static void hash_keys(Range keys, std::uint32_t* hashes) {
-    const auto first = static_cast<std::uint32_t>(keys.begin);
-    for (std::uint32_t key = 0; key < keys.size(); ++key) hashes[key] = hash_key(first + key);
+  void hash_keys(Range keys, std::uint32_t* hashes) const {
+    if (key_positions_.empty()) {
+      std::iota(hashes, hashes + keys.size(), static_cast<std::uint32_t>(keys.begin));
+    } else {
+      std::copy_n(key_positions_.begin() + keys.begin, keys.size(), hashes);
+    }
+    for (Index key = 0; key < keys.size(); ++key) hashes[key] = hash_key(hashes[key]);
   }
 
-  static Words hash_keys(const Key* keys) {
+  Words hash_keys(const Key* keys) const {
+    Key positions[V::kLanes];
+    if (!key_positions_.empty()) {
+      for (Index lane = 0; lane < V::kLanes; ++lane) positions[lane] = key_positions_[keys[lane]];
+      keys = positions;
+    }
     return hash_key(V::load_words(reinterpret_cast<const std::uint32_t*>(keys)));
   }
 
  private:
   bool is_on_;
   std::uint32_t threshold_;
+  std::span<const Key> key_positions_;
   alignas(64) std::uint32_t offsets_[kMaxBlockLanes];
   alignas(64) std::uint32_t multipliers_[kMaxBlockLanes];
 };

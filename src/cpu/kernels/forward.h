@@ -137,7 +137,7 @@ class Forward {
       k.load(keys);
       v.load(keys);
       bits.move_to(keys);
-      if (dropout_.is_on()) Dropout<T>::hash_keys(keys, key_hashes);
+      if (dropout_.is_on()) dropout_.hash_keys(keys, key_hashes);
       for (const Tile& tile : block_.tiles(keys, kTiling)) {
         const Visibility<T, kKeyTile> visibility(bits, tile, lookahead_);
         scorer.compute(tile, k.of(tile), scores);
@@ -234,7 +234,7 @@ class Forward {
       V weight = exp(V::load(scores + index) - V(largest));
       total = total + weight;
       if (dropout_.is_on()) {
-        weight = select(dropout_.lane(list.lane).kept(Dropout<T>::hash_keys(list.keys + index)),
+        weight = select(dropout_.lane(list.lane).kept(dropout_.hash_keys(list.keys + index)),
                         weight, V(0));
       }
       weight.store(scores + index);

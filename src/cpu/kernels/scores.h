@@ -1,6 +1,8 @@
 // From products to scores: the scaled queries, the softcap and the biases. Both passes use this.
 #pragma once
 
+#include <cstdlib>
+
 #include "cpu/kernels/key_rows.h"
 #include "cpu/kernels/panels.h"
 #include "cpu/kernels/product.h"
@@ -58,9 +60,28 @@ class TileScores {
       }
     }
     for (const ListedEntries* bias : problem_.listed_biases) add_bias(*bias, tile, scores);
+    if (problem_.plan->alibi) add_bias(*problem_.plan->alibi, tile, scores);
   }
 
  private:
+  void add_bias(const Slopes& alibi, const Tile& tile, Matrix<T> scores) const {
+    for (Index first = 0; first < tile.lanes.size(); first += V::kLanes) {
+      T slopes[V::kLanes];
+      T distances[V::kLanes];
+      for (Index index = 0; index < V::kLanes; ++index) {
+        const Slope row =
+            slope_of(alibi, block_.batch(), block_.lane(tile.lanes.begin + first + index));
+        slopes[index] = static_cast<T>(-row.slope);
+        distances[index] = static_cast<T>(row.anchor - tile.keys.begin);
+      }
+      for (Index key = 0; key < tile.keys.size(); ++key) {
+        const V distance = V::load(distances) - V(static_cast<T>(key));
+        T* score = scores[key] + first;
+        fma(V::load(slopes), max(distance, V(0) - distance), V::load(score)).store(score);
+      }
+    }
+  }
+
   void add_bias(const ListedEntries& bias, const Tile& tile, Matrix<T> scores) const {
     for (Index index = 0; index < tile.lanes.size(); ++index) {
       const Lane& lane = block_.lane(tile.lanes.begin + index);
@@ -125,6 +146,12 @@ class ListScores {
         while (list.keys[index] < bias->keys[entry]) ++index;
         if (list.keys[index] == bias->keys[entry]) scores[index] += convert<T>(bias->values[entry]);
       }
+    }
+    if (!problem_.plan->alibi) return;
+    const Slope row = slope_of(*problem_.plan->alibi, block_.batch(), lane);
+    for (Index index = 0; index < list.count; ++index) {
+      scores[index] -=
+          static_cast<T>(row.slope) * static_cast<T>(std::abs(row.anchor - list.keys[index]));
     }
   }
 

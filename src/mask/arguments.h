@@ -1,0 +1,23 @@
+// Checks the arrays of prefix, select and alibi, for either planner.
+#pragma once
+
+#include "mask/index_array.h"
+#include "mask/node.h"
+#include "plan/plan_data.h"
+
+namespace maskwise::detail {
+
+// These three read no entry.
+
+IndexArray lengths_of(const Prefix& prefix, const Shape& shape);
+/// Expanded axes of the result have size 1.
+Tensor indices_of(const Select& select, const Shape& shape);
+/// As [B, H, 1, 1]. `is_alone` tells whether it is the only alibi, and joined to the whole mask.
+Tensor slopes_of(const Alibi& alibi, const Shape& shape, bool is_alone);
+
+void check_prefix_entries(const IndexArray& lengths);
+
+/// Throws for an index that is `keys` or more.
+[[noreturn]] void reject_index(const Select& select, RowId row, Index column, Index keys);
+
+}  // namespace maskwise::detail
