@@ -1,0 +1,86 @@
+"""What the layers of one call need to know of its tokens: which are real, and which see which."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._masks import Mask, dense, documents
+from .._layer_mask import LayerMask
+from ._layers import UnservedError
+
+# A float entry this far below its row's largest hides its pair, as it does in `attention`.
+_HIDING = -8192
+
+
+class Rotary(NamedTuple):
+    sines: Tensor
+    """``[L, head size / 2]``, as is `cosines`."""
+    cosines: Tensor
+    turns_values: bool
+
+
+@dataclass
+class Batch:
+    real: Tensor | None = None
+    """Bool, ``[B, L]``."""
+    ids: Tensor | None = None
+    """``[B, L]``, for documents that follow each other in a row."""
+    pairs: Tensor | None = None
+    """A mask that is more than padding. It broadcasts to ``[B, H, L, L]``, as does `bias`."""
+    bias: Tensor | None = None
+    rotary: Rotary | None = None
+
+    def mask(self, ids: Tensor | None) -> Mask | None:
+        if ids is None:
+            return None if self.pairs is None else dense(self.pairs)
+        return documents(ids) if self.pairs is None else documents(ids) & dense(self.pairs)
+
+    @property
+    def needs_gradient(self) -> bool:
+        arrays = (self.pairs, self.bias, *(self.rotary or ())[:2])
+        return any(array is not None and array.requires_grad for array in arrays)
+
+
+def read_mask(mask: object, hidden: Tensor) -> Batch:
+    """Takes what a model gives its layers, whichever attention it was loaded with."""
+    batch, length, _ = hidden.shape
+    if isinstance(mask, LayerMask):
+        mask = mask.request.padding
+    if mask is None:
+        return Batch()
+    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
+        raise UnservedError(f"its attention mask is a {type(mask).__name__} of an unknown form")
+    if mask.ndim == 2:
+        mask = mask[:, None, None].bool()
+    if mask.shape[0] not in (1, batch) or mask.shape[2] not in (1, length):
+        raise _misfit(mask, hidden)
+    if mask.shape[3] != length:
+        raise _misfit(mask, hidden)
+    if mask.device != hidden.device:
+        mask = mask.to(hidden.device)
+    real = _as_padding(mask)
+    return Batch(pairs=mask) if real is None else Batch(real.expand(batch, length))
+
+
+def _as_padding(mask: Tensor) -> Tensor | None:
+    """The real tokens, if the mask does no more than hide the others from every query."""
+    if mask.requires_grad or mask.numel() == 0:
+        return None
+    keys = mask[:, 0, 0]
+    if keys.numel() < mask.numel() and not torch.equal(mask, keys[:, None, None].expand_as(mask)):
+        return None
+    if not mask.is_floating_point():
+        return keys.bool()
+    real = keys == 0
+    return real if bool((real | (keys <= _HIDING)).all()) else None
+
+
+def _misfit(mask: Tensor, hidden: Tensor) -> ValueError:
+    batch, length, _ = hidden.shape
+    return ValueError(
+        f"attention_mask is for {mask.shape[0]} rows of {mask.shape[3]} tokens, but the input has "
+        f"{batch} of {length}; expected shape ({batch}, {length}), or one that broadcasts to "
+        f"({batch}, heads, {length}, {length})."
+    )

@@ -1,0 +1,121 @@
+"""One forward pass of a fused model.
+
+The model keeps its own loop over the layers. The first layer's turn runs them all, and each then
+hands out its result, so embeddings, hidden states and return types stay the model's business.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _graphs, _native, _packed
+from ._batch import Batch, Rotary, read_mask
+from ._layers import Layer, Stack, follow
+from ._packing import Packing
+
+
+class Call:
+    def __init__(
+        self,
+        owner: nn.Module,
+        stack: Stack,
+        ids: Tensor | None,
+        wants_all_states: bool,
+        graphs: _graphs.Graphs,
+        notice: Callable[[str], None],
+    ) -> None:
+        family = stack.family
+        self._stack = stack
+        self._ids = ids
+        self._wants_all_states = wants_all_states
+        self._graphs = graphs
+        self._notice = notice
+        self._is_replica = hasattr(owner, "_is_replica")  # Its weights last for this call only.
+        self._runs_layers_apart = bool(
+            (family.layer_drop and stack.is_training and follow(owner, family.layer_drop))
+            or (family.adds_between_layers and follow(owner, family.adds_between_layers))
+        )
+        self._batch: Batch | None = None
+        self._packing: Packing | None = None
+        self._waiting: list[Tensor] = []
+
+    def turn(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Takes a layer's arguments, and returns what that layer would."""
+        family = self._stack.family
+        if not self._waiting:
+            hidden = args[0].transpose(0, 1) if family.is_fairseq else args[0]
+            if self._batch is None:
+                self._batch = self._read_batch(module, hidden, args, kwargs)
+            layers = self._stack.layers
+            if self._runs_layers_apart:
+                layers = [next(layer for layer in layers if layer.module is module)]
+            results = self._run(layers, hidden, self._batch)
+            # Unless they were asked for, what earlier layers return goes to the next one only.
+            self._waiting = results[::-1] + [hidden] * (len(layers) - len(results))
+        result = self._waiting.pop()
+        if family.is_fairseq:
+            result = result.transpose(0, 1)
+        return (result, None)[: family.returns_tuple] if family.returns_tuple else result
+
+    def zero_padding(self, states: Tensor) -> Tensor:
+        real = None if self._batch is None else self._batch.real
+        return states if real is None else torch.where(real[..., None], states, 0)
+
+    def _read_batch(
+        self, module: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Batch:
+        family = self._stack.family
+        mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+        batch = read_mask(~mask if family.is_fairseq and mask is not None else mask, hidden)
+        batch.ids = None if self._ids is None else self._ids.to(hidden.device)
+        if family.positions == "bias":
+            batch.bias = args[2]
+        elif family.positions == "rotary":
+            sines, cosines = args[2][0, 0].chunk(2, -1)
+            batch.rotary = Rotary(sines, cosines, follow(module, "attention.self.rotary_value"))
+        return batch
+
+    def _run(self, layers: Sequence[Layer], hidden: Tensor, batch: Batch) -> list[Tensor]:
+        stack = self._stack
+        results = len(layers) if self._wants_all_states else 1
+        is_inference = self._is_plain_inference(hidden, batch)
+        if is_inference and hidden.is_cpu and self._fits_the_library(hidden):
+            return _native.run(stack, layers, hidden, batch, results)
+
+        packing = self._packing = self._packing or Packing(batch, hidden)
+        tokens = packing.pack(hidden)
+        is_whole = len(layers) == len(stack.layers) and results == 1 and not self._is_replica
+        if is_inference and is_whole and packing.is_plain and _graphs.suits(tokens):
+            replayed = self._graphs.run(stack, tokens, packing.offsets)
+            if replayed is not None:
+                return [packing.unpack(replayed)]
+        return list(
+            map(packing.unpack, _packed.run(stack, layers, tokens, packing.attend, results))
+        )
+
+    def _is_plain_inference(self, hidden: Tensor, batch: Batch) -> bool:
+        stack = self._stack
+        if stack.is_training:
+            return False
+        if stack.has_adapters:
+            self._notice(
+                "drops its padding, but runs its own linear modules, because they have adapters. "
+                "Merge those for full speed"
+            )
+            return False
+        is_learning = stack.has_learned_weights or hidden.requires_grad or batch.needs_gradient
+        return not (is_learning and torch.is_grad_enabled())
+
+    def _fits_the_library(self, hidden: Tensor) -> bool:
+        if hidden.dtype not in _native.DTYPES or torch.is_autocast_enabled("cpu"):
+            return False
+        for layer in self._stack.layers:
+            if _native.activation_code(layer.activation) is None:
+                self._notice(
+                    "drops its padding, but runs its own linear modules, because maskwise has no "
+                    f"kernel for the activation {layer.activation}"
+                )
+                return False
+        return True
