@@ -1,1 +1,1 @@
-"""The parts of demo.py. Start with `contenders`, which holds the calls to maskwise."""
+"""The parts of demo.py. Start with `training`, which uses maskwise as your own code would."""

@@ -1,5 +1,7 @@
 """Compares attention without a model, on random inputs of distilgpt2's size."""
 
+from functools import partial
+
 import torch
 
 from .contenders import CONTENDERS
@@ -28,9 +30,9 @@ def compare_attention(paragraphs: list[str], steps: int, row_tokens: int) -> Non
         print(f"  step {step} of {steps}", flush=True)
         q, k, v = _draw_inputs(row)
         for name, contender in CONTENDERS.items():
-            stopwatch = Stopwatch(contender(row))
+            stopwatch, attend = Stopwatch(), partial(contender(row), dropout=DROPOUT)
             for _ in range(LAYERS):
-                out = stopwatch(q, k, v, DROPOUT)
+                out = stopwatch.run(attend, q, k, v)
                 out.backward(torch.randn_like(out))
             readings[name].append(stopwatch.readings())
     print_times(readings)

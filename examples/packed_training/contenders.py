@@ -1,19 +1,12 @@
 """Causal attention inside each document of one packed row: maskwise's way, and PyTorch's."""
 
 from collections.abc import Sequence, Sized
-from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import maskwise as mw
-
-
-class Attend(Protocol):
-    def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None = None
-    ) -> Tensor: ...
 
 
 class Maskwise:
@@ -23,12 +16,10 @@ class Maskwise:
         self.mask = mw.documents(document_ids(row)) & mw.causal()
         self.plan: mw.Plan | None = None
 
-    def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None = None
-    ) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         if self.plan is None:
             self.plan = mw.plan(self.mask, q, k)
-        return mw.attention(q, k, v, self.plan, dropout=dropout, scale=scale)
+        return mw.attention(q, k, v, self.plan, dropout=dropout)
 
 
 class Sdpa:
@@ -38,10 +29,8 @@ class Sdpa:
         ids = document_ids(row)
         self.mask = (ids[:, None] == ids).tril()
 
-    def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None = None
-    ) -> Tensor:
-        return scaled_dot_product_attention(q, k, v, self.mask, dropout, scale=scale)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        return scaled_dot_product_attention(q, k, v, self.mask, dropout)
 
 
 CONTENDERS: dict[str, type[Maskwise | Sdpa]] = {"maskwise": Maskwise, "PyTorch SDPA": Sdpa}

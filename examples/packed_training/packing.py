@@ -1,4 +1,4 @@
-"""Packs documents end to end into rows."""
+"""Deals documents out to the steps, as many to each as fill one row."""
 
 from collections.abc import Iterable, Iterator
 from itertools import cycle, islice

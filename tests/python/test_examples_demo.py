@@ -108,13 +108,12 @@ def test_without_a_hub_attention_runs_alone(tmp_path):
 @pytest.mark.usefixtures("_model")
 def test_real_model_trains_with_one_plan_a_step(text_file, monkeypatch, capsys):
     calls = []
-    attention = mw.attention
 
-    def record(q, k, v, plan, *, dropout, scale):
-        calls.append((plan, dropout))
-        return attention(q, k, v, plan, dropout=dropout, scale=scale)
+    def record(q, k, v, plan, **options):
+        calls.append((plan, options["dropout"]))
+        return mw.attention(q, k, v, plan, **options)
 
-    monkeypatch.setattr(mw, "attention", record)
+    monkeypatch.setattr("maskwise.transformers._attention.attention", record)
     assert demo.main(["--text", str(text_file), "--steps", "2"]) == 0
     output = capsys.readouterr().out
     assert "3 paragraphs packed" in output
@@ -126,6 +125,6 @@ def test_real_model_trains_with_one_plan_a_step(text_file, monkeypatch, capsys):
 
 @pytest.mark.usefixtures("_model")
 def test_attention_across_documents_fails_the_demo(text_file, monkeypatch, capsys):
-    monkeypatch.setattr(mw, "documents", lambda ids: mw.causal())
+    monkeypatch.setattr("maskwise.transformers._structure.documents", lambda *ids: mw.causal())
     assert demo.main(["--text", str(text_file)]) == 1
     assert "packing changed a token's loss" in capsys.readouterr().err
