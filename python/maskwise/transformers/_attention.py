@@ -9,6 +9,7 @@ from .._attention import attention
 from .._masks import Mask, causal, dense, documents, ragged, select
 from .._plan import Plan
 from ._documents import from_offsets, from_positions
+from ._forward import current_forward
 from ._layer_mask import LayerMask
 
 # Arguments that change the result, and that the kernels have no counterpart of.
@@ -71,6 +72,10 @@ def _mask_of_call(
     kwargs: dict[str, Any],
 ) -> Mask | Plan | None:
     indices = kwargs.get("indices")
+    if kwargs.get("cu_seq_lens_q") is not None:
+        forward = current_forward(getattr(module, "config", None))
+        if forward is not None and not forward.is_served:
+            forward.take_documents(query.shape[0], key.shape[2])
     if isinstance(given, LayerMask) and given.tensor is not None:
         given = given.tensor  # The model may have changed it in place.
     if isinstance(given, LayerMask):

@@ -15,11 +15,11 @@ def find_documents(arguments: Mapping[str, Any], batch: int, length: int) -> Ten
     offsets, numbers = arguments.get("cu_seq_lens_q"), arguments.get("seq_idx")
     if offsets is not None:
         return from_offsets(offsets, batch, length)
-    if isinstance(numbers, Tensor) and numbers.shape == (batch, length):
-        return _count(numbers[:, 1:] != numbers[:, :-1])
     padding = arguments.get("attention_mask")
     if padding is not None and not (isinstance(padding, Tensor) and padding.ndim == 2):
         return None  # A mask given pair by pair is the whole truth: its positions may form a tree.
+    if isinstance(numbers, Tensor) and numbers.shape == (batch, length):
+        return _count(numbers[:, 1:] != numbers[:, :-1])
     return from_positions(arguments.get("position_ids"), padding, batch, length)
 
 

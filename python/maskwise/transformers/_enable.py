@@ -16,11 +16,11 @@ from transformers import (
 from ._attention import attend
 from ._forward import watch
 from ._layer_mask import make_mask
-from ._models import NAME, has_own_attention, reads_implementation_name
+from ._models import NAME, asks_for_attention, has_own_attention, reads_implementation_name
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-# A model and its base model share a configuration, and one warning. Configurations have no hash.
+# A model shares one warning with its parts, known by their configurations.
 _warned: weakref.WeakValueDictionary[int, PreTrainedConfig] = weakref.WeakValueDictionary()
 
 
@@ -38,6 +38,8 @@ def enable(model: ModuleT) -> ModuleT:
             "module that holds one. For a pipeline, pass its .model."
         )
     kept = {id(inner.config) for inner in models if not _adopt(inner)}
+    if not any(asks_for_attention(type(module)) for module in modules):
+        _warn_once(models[0], "has no attention that can be replaced")
     # Layers read the name from their own `config`, which may be a copy or a part of the model's.
     for module in modules:
         config = getattr(module, "config", None)
@@ -68,11 +70,17 @@ def _adopt(model: PreTrainedModel) -> bool:
     """Starts watching the model, and says whether its configuration can carry our name."""
     is_own = has_own_attention(type(model))
     watch(model, is_own)
-    if is_own and id(model.config) not in _warned:
-        _warned[id(model.config)] = model.config
-        warnings.warn(
-            f"{type(model).__name__} keeps its own attention. It stays correct, but gains nothing "
-            "from maskwise.",
-            stacklevel=4,
-        )
+    if is_own:
+        _warn_once(model, "keeps its own attention")
     return not (is_own and reads_implementation_name(type(model)))
+
+
+def _warn_once(model: PreTrainedModel, finding: str) -> None:
+    if id(model.config) in _warned:
+        return
+    parts = [getattr(model.config, name, None) for name in model.config.sub_configs]
+    _warned.update({id(config): config for config in (model.config, *parts) if config is not None})
+    warnings.warn(
+        f"{type(model).__name__} {finding}. It stays correct, but gains nothing from maskwise.",
+        stacklevel=4,
+    )

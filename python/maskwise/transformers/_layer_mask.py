@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils
 
 from .._masks import Mask
 from .._plan import Plan, plan
 from ..torch._mode import is_eager
-from ._forward import current_forward
+from ._forward import current_forward, unwatched_forward
 from ._structure import MaskFunction, Request, translate
 
 
@@ -32,6 +33,7 @@ def make_mask(
     device: torch.device | str = "cpu",
     config: object = None,
     allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
     **unused: Any,
 ) -> LayerMask | Tensor | None:
     """Transformers calls this once in a forward pass for each kind of layer."""
@@ -39,10 +41,11 @@ def make_mask(
         return attention_mask
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # The cache adds to it in place.
-    forward = current_forward(config)
+    forward = current_forward(config) or unwatched_forward(config, attention_mask)
     ids = None if forward is None else forward.take_documents(batch_size, q_length)
     request = Request(
         mask_function,
+        use_vmap,
         _real_keys(attention_mask, kv_length, kv_offset),
         batch_size,
         q_length,
@@ -52,7 +55,7 @@ def make_mask(
         device,
         None if ids is None else ids.to(device),
     )
-    mask = LayerMask(request, dtype, knows_packing=forward is not None)
+    mask = LayerMask(request, dtype, knows_packing=forward is not None and forward.ids is ids)
     if mask.structure is None and allow_is_bidirectional_skip:
         return None
     return mask.as_tensor() if forward is not None and forward.has_own_attention else mask
@@ -136,15 +139,8 @@ class LayerMask:
 
     def as_tensor(self) -> Tensor:
         if self.tensor is None:
-            shown = torch.ones((), dtype=torch.bool)
-            if self.structure is not None:
-                batch, _, queries, keys = self.shape
-                shown = torch.from_numpy(
-                    self.structure.to_dense(queries, keys, batch=batch, heads=1)
-                )
             zero = torch.zeros((), dtype=self.dtype, device=self.request.device)
-            shown = shown.to(zero.device).expand(self.shape)
-            self.tensor = torch.where(shown, zero, torch.finfo(self.dtype).min)
+            self.tensor = torch.where(self.request.to_array(), zero, torch.finfo(self.dtype).min)
         return self.tensor
 
     def dim(self) -> int:
@@ -167,6 +163,9 @@ class LayerMask:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if function is checkpoint:  # It only passes the mask on, and comes here only if compiled.
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
         args, kwargs = tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 

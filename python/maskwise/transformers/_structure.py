@@ -42,6 +42,7 @@ class Request:
     """What a model asks of the mask hook. Offsets turn indices into absolute positions."""
 
     function: MaskFunction
+    needs_vmap: bool
     padding: Tensor | None
     """``[B, keys]``, true at real keys."""
     batch: int
@@ -63,6 +64,23 @@ class Request:
         """Cached keys continue into the first document. Slots past the last query are in none."""
         index = self.key_positions() - self.query_offset
         return torch.where(index < self.queries, ids[:, index.clamp(0, self.queries - 1)], -1)
+
+    def to_array(self) -> Tensor:
+        """``[B, 1, queries, keys]``, evaluated by Transformers on the device."""
+        shown: Tensor = masking_utils.sdpa_mask(
+            batch_size=self.batch,
+            q_length=self.queries,
+            kv_length=self.keys,
+            q_offset=self.query_offset,
+            kv_offset=self.key_offset,
+            mask_function=self.function,
+            allow_is_causal_skip=False,
+            use_vmap=self.needs_vmap,
+            device=self.device,
+        )
+        if self.ids is not None:
+            shown = shown & (self.ids[:, None, :, None] == self.key_ids(self.ids)[:, None, None, :])
+        return shown if self.padding is None else shown & self.padding[:, None, None, :]
 
 
 def translate(request: Request) -> Mask | None:
@@ -116,6 +134,8 @@ def _structured(function: MaskFunction, request: Request, ids: Tensor | None) ->
     if kind is None:
         return None
     held = _captured(function)
+    if kind == "bidirectional":
+        return window(None, None)
     if kind == "causal":
         return causal("bottom_right")
     if kind == "sliding_window_overlay" and held["sliding_window"] > 0:
@@ -127,14 +147,14 @@ def _structured(function: MaskFunction, request: Request, ids: Tensor | None) ->
     if kind == "blockwise_overlay":
         blocks = held["block_sequence_ids"]
         return documents(blocks[:, request.query_positions()], blocks[:, request.key_positions()])
-    if kind == "or_masks":
-        either = None
+    if kind in ("and_masks", "or_masks"):
+        whole, join = None, Mask.__and__ if kind == "and_masks" else Mask.__or__
         for part in held["mask_functions"]:
             known = _structured(part, request, ids)
             if known is None:
                 return None
-            either = known if either is None else either | known
-        return either
+            whole = known if whole is None else join(whole, known)
+        return whole
     return None
 
 
@@ -160,7 +180,7 @@ def _evaluated(function: MaskFunction, request: Request) -> Mask:
 
 
 def _kind(function: MaskFunction) -> str | None:
-    return _KINDS.get(getattr(function, "__code__", None))  # type: ignore[arg-type]
+    return _KINDS.get(getattr(function, "__code__", None))
 
 
 def _captured(function: MaskFunction) -> dict[str, Any]:

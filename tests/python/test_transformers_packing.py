@@ -1,0 +1,196 @@
+"""However a packing is stated, each document comes out as it does alone, or the call is refused."""
+
+import pytest
+import torch
+import transformers
+
+from model_checks import (
+    DOCUMENTS,
+    LENGTH,
+    assert_close,
+    each_alone,
+    gradients,
+    offsets,
+    packed_positions,
+    padding_mask,
+)
+from tiny_models import enabled_twin, kernel_calls, loaded_twin, random_tokens, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*gains nothing")
+
+DECODERS = ["llama", "mistral", "gemma2", "gemma3", "gpt_oss", "gpt2", "opt", "llama4_text"]
+ENCODERS = ["bert", "roberta", "modernbert", "distilbert", "mpnet"]
+
+
+def spellings(tokens, first):
+    positions = packed_positions(first=first)
+    examples = [{"input_ids": part} for part in tokens[0].split(DOCUMENTS)]
+    flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    return [
+        {"position_ids": positions},
+        {"position_ids": positions, "use_cache": False},
+        {"position_ids": positions.int(), "attention_mask": torch.ones_like(tokens)},
+        {"cu_seq_lens_q": offsets()},
+        {"seq_idx": torch.repeat_interleave(torch.tensor(DOCUMENTS))[None]},
+        {**flatten(examples), "labels": None, "position_ids": positions},
+    ]
+
+
+def assert_equals_alone(eager, ours, tokens, output):
+    expected = each_alone(eager, tokens)
+    assert_close(output, expected)
+    assert_close(gradients(ours, output), gradients(eager, expected))
+
+
+@pytest.mark.parametrize("twin", [loaded_twin, enabled_twin])
+@pytest.mark.parametrize("model_type", DECODERS + ENCODERS)
+def test_every_spelling_equals_each_document_alone(model_type, twin):
+    eager = tiny_model(model_type)
+    ours, tokens = twin(eager), random_tokens(1, LENGTH)
+    for spelling in spellings(tokens, first=2 if model_type in ("roberta", "mpnet") else 0):
+        with kernel_calls() as kernel:
+            output = ours(**{"input_ids": tokens, **spelling}).logits
+        assert kernel.call_count == (0 if model_type == "mpnet" else 2)
+        assert_equals_alone(eager, ours, tokens, output)
+
+
+def test_t5s_encoder_packs():
+    eager = tiny_model("t5", transformers.T5EncoderModel)
+    ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
+    assert_equals_alone(eager, ours, tokens, ours(tokens, cu_seq_lens_q=offsets())[0])
+
+
+def test_positions_from_zero_are_moved_for_roberta():
+    eager = tiny_model("roberta")
+    ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
+    with pytest.warns(UserWarning, match="position_ids_start=2"):
+        output = ours(tokens, position_ids=packed_positions()).logits
+    assert_equals_alone(eager, ours, tokens, output)
+
+
+@torch.no_grad()
+def test_rows_share_one_packing_or_have_their_own():
+    eager = tiny_model("llama")
+    ours, tokens = enabled_twin(eager), random_tokens(2, LENGTH)
+    alike = each_alone(eager, tokens)
+    assert_close(ours(tokens, None, packed_positions()).logits, alike)
+    assert_close(ours(tokens, cu_seq_lens_q=offsets().tolist()).logits, alike)
+    embedded = ours.get_input_embeddings()(tokens)
+    assert_close(ours(inputs_embeds=embedded, position_ids=packed_positions()).logits, alike)
+    own = torch.cat([alike[:1], each_alone(eager, tokens[1:], (10, 4))])
+    assert_close(ours(tokens, cu_seq_lens_q=offsets((*DOCUMENTS, 10, 0, 4))).logits, own)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "is_compiled"),
+    [("llama", False), ("llama", True), ("modernbert", False), ("distilbert", False)],
+)
+@torch.no_grad()
+def test_a_base_models_forward_may_be_called_directly(model_type, is_compiled):
+    eager = tiny_model(model_type).base_model
+    forward, tokens = enabled_twin(eager).forward, random_tokens(1, LENGTH)
+    if is_compiled:
+        forward = torch.compile(forward, fullgraph=True, backend="eager")
+    for extra in ({}, {"cu_seq_lens_q": offsets()}):
+        output = forward(tokens, position_ids=packed_positions(), **extra)[0]
+        assert_close(output, each_alone(eager, tokens))
+
+
+@torch.no_grad()
+def test_packed_rows_may_be_padded_on_either_side():
+    eager = tiny_model("llama4_text")
+    tokens, pad = random_tokens(1, LENGTH), torch.nn.functional.pad
+    output = enabled_twin(eager)(
+        pad(tokens, (3, 2)),
+        attention_mask=pad(torch.ones_like(tokens), (3, 2)),
+        position_ids=pad(packed_positions(), (3, 2), value=1),
+    ).logits
+    assert_close(output[:, 3:-2], each_alone(eager, tokens))
+
+
+@pytest.mark.parametrize("kind", ["holes", "gaps", "repeats"])
+@torch.no_grad()
+def test_positions_that_do_not_restart_are_one_sequence(kind):
+    eager = tiny_model("llama")
+    mask = padding_mask()
+    mask[0, 3:5] = 0
+    counted = mask.cumsum(1) - 1
+    positions = {
+        "holes": counted.masked_fill(mask == 0, 1),
+        "gaps": counted * 3,
+        "repeats": (counted + 1) // 2,
+    }[kind]
+    inputs = {"attention_mask": mask, "position_ids": positions}
+    ours, theirs = (x(random_tokens(3, LENGTH), **inputs)[0] for x in (enabled_twin(eager), eager))
+    assert_close(ours[mask.bool()], theirs[mask.bool()])
+
+
+@torch.no_grad()
+def test_three_axes_of_positions_are_one_sequence():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    eager = tiny_model("qwen2_vl_text", transformers.Qwen2VLTextModel, rope_parameters=rope)
+    inputs = {"input_ids": random_tokens(1, 8), "position_ids": random_tokens(3, 1, 8) % 4}
+    assert_close(enabled_twin(eager)(**inputs)[0], eager(**inputs)[0])
+
+
+@pytest.mark.parametrize("mode", ["reentrant", "checkpointed", "compiled", "both"])
+@pytest.mark.parametrize("model_type", ["gpt2", "roberta"])
+def test_packing_holds_under_checkpointing_and_compilation(model_type, mode, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.delattr("maskwise.transformers._structure.Request.to_array")
+    eager = tiny_model(model_type)
+    ours, tokens = enabled_twin(eager).train(), random_tokens(1, LENGTH)
+    if mode != "compiled":
+        ours.gradient_checkpointing_enable({"use_reentrant": mode == "reentrant"})
+    if mode in ("compiled", "both"):
+        ours.compile(fullgraph=True, backend="aot_eager")
+    first = 2 if model_type == "roberta" else 0
+    inputs = {"attention_mask": torch.ones_like(tokens), "use_cache": mode == "compiled"}
+    output = ours(tokens, position_ids=packed_positions(first=first), **inputs).logits
+    assert_equals_alone(eager, ours, tokens, output)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        output = ours(tokens, position_ids=packed_positions((9, 5), first), **inputs).logits
+    assert_close(output, each_alone(eager, tokens, (9, 5)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "built_by", "reason"),
+    [
+        ("bart", None, "cross-attention"),
+        ("bart", transformers.BartForCausalLM, "takes no position_ids"),
+        ("lfm2", None, "mixes tokens"),
+        ("mobilebert", None, "mixes tokens"),
+        ("gpt_neo", None, "its own attention"),
+        ("deberta-v2", None, "makes its masks itself"),
+    ],
+)
+def test_a_model_that_would_leak_refuses_only_packed_rows(model_type, built_by, reason):
+    eager = tiny_model(model_type, built_by)
+    ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
+    with pytest.raises(ValueError, match=reason):
+        ours(tokens, position_ids=packed_positions())
+    assert_close(ours(tokens, position_ids=packed_positions([LENGTH]))[0], eager(tokens)[0])
+
+
+@pytest.mark.parametrize("bad", [[0, 9, 5, 14], [0, 5, 15], [5, 14], [[0, 14]], [0.0, 14.0], [0]])
+def test_bad_offsets_are_named(bad):
+    with pytest.raises(ValueError, match="cu_seq_lens_q"):
+        enabled_twin(tiny_model("llama"))(random_tokens(1, LENGTH), cu_seq_lens_q=torch.tensor(bad))
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_an_interrupted_call_leaves_no_packing_behind(error):
+    eager = tiny_model("llama")
+    ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
+
+    def interrupt(*_):
+        raise error
+
+    with ours.model.norm.register_forward_pre_hook(interrupt), pytest.raises(error):
+        ours(tokens, position_ids=packed_positions())
+    options = {"max_new_tokens": 2, "cache_implementation": "static", "output_logits": True}
+    found, expected = (
+        x.generate(tokens, return_dict_in_generate=True, **options).logits for x in (ours, eager)
+    )
+    assert_close(torch.stack(found), torch.stack(expected))
+    assert_close(ours(tokens).logits, eager(tokens).logits)
