@@ -12,6 +12,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "casters.h"
+#include "encoder.h"
 #include "runtime.h"
 
 namespace maskwise::python {
@@ -177,5 +178,6 @@ NB_MODULE(_core, module) {
   maskwise::python::bind_plans(module);
   maskwise::python::bind_attention(module);
   maskwise::python::bind_explain(module);
+  maskwise::python::bind_encoder(module);
   maskwise::python::bind_machine(module);
 }

@@ -13,10 +13,15 @@ add_library(
   cpu/bias_gradient.cpp
   cpu/block.cpp
   cpu/dispatch.cpp
+  cpu/encoder.cpp
   cpu/explain.cpp
   cpu/forward.cpp
   cpu/run_finder.cpp
   cpu/schedule.cpp
+  encoder/check.cpp
+  encoder/encoder.cpp
+  encoder/self_attention.cpp
+  encoder/tokens.cpp
   mask/arguments.cpp
   mask/array_scan.cpp
   mask/division.cpp

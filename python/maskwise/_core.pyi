@@ -14,6 +14,10 @@ _Options: TypeAlias = tuple[int, float | None, float | None, float]
 _Threads: TypeAlias = tuple[int, int]
 _Shape: TypeAlias = tuple[int, int, int, int]
 _Picture: TypeAlias = tuple[int, int, NDArray[np.uint8], NDArray[np.uint8]]
+_Linear: TypeAlias = tuple[Descriptor, _Maybe]
+_Norm: TypeAlias = tuple[_Maybe, _Maybe, float]
+_Layer: TypeAlias = tuple[_Linear, _Linear, _Linear, _Linear, _Norm, _Linear, _Linear, _Norm, int]
+_Rotary: TypeAlias = tuple[Descriptor, Descriptor, bool]
 
 class Mask:
     def __and__(self, other: Mask) -> Mask: ...
@@ -59,6 +63,15 @@ def backward(
 def explain(
     inputs: _Inputs, mask: Mask | Plan, options: _Options, threads: _Threads, /
 ) -> tuple[str, float, float, str, _Shape, list[_Picture]]: ...
+def encode(
+    layers: list[_Layer],
+    hidden_real_mask_bias_rotary: tuple[Descriptor, _Maybe, Mask, _Maybe, _Rotary | None],
+    heads: int,
+    norms_first: bool,
+    threads: _Threads,
+    outputs: list[Descriptor],
+    /,
+) -> None: ...
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]: ...
 def default_threads() -> int: ...

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "cpu/block.h"
+#include "cpu/encoder.h"
 #include "plan/scanner.h"
 
 namespace maskwise::detail::cpu {
@@ -66,6 +67,7 @@ struct Kernels {
   Passes for_float;
   Passes for_double;
   Scanner scanner;
+  EncoderKernels encoder;
   /// Does `rounds` rounds of independent multiply-adds, and returns their FLOP.
   double (*spin_fma)(Index rounds);
 

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/forward.h"
 #include "cpu/kernels/key_gradients.h"
+#include "cpu/kernels/linear.h"
 #include "cpu/kernels/scan.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
@@ -36,6 +37,7 @@ double spin_fma(Index rounds) {
 constinit const Kernels kKernels = {.for_float = kPasses<float>,
                                     .for_double = kPasses<double>,
                                     .scanner = {mark_nonzero, mark_near_top},
+                                    .encoder = kEncoderKernels,
                                     .spin_fma = spin_fma};
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

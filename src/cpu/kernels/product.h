@@ -31,35 +31,26 @@ struct Product {
 
 struct EveryTerm {};
 
-/// Sums kRows x kVectors registers over the whole depth. If there is a guard, `guard(row, k, lane)`
-/// is the mask of the lanes from `lane` on that take a term.
-template <Left kLeft, int kRows, int kVectors, class T, class Guard>
-MASKWISE_INLINE void multiply_registers(const Product<T>& p, Index first_row, Index first_lane,
-                                        const Guard& guard) {
+/// Adds `depth` terms to the sums of the rows and lanes from the first ones given. If there is a
+/// guard, `guard(row, k, lane)` is the mask of the lanes from `lane` on that take a term.
+template <Left kLeft, int kRows, int kVectors, class T, class Guard = EveryTerm>
+MASKWISE_INLINE void add_terms(Vec<T> (&sums)[kRows][kVectors], Matrix<T> a, Matrix<T> b,
+                               Index depth, const Guard& guard = {}, Index first_row = 0,
+                               Index first_lane = 0) {
   using V = Vec<T>;
-  p.lookahead.advance(kRows * kVectors * p.depth);
-  const Index row_step = kLeft == Left::kAsIs ? p.a.stride : 1;
-  const Index depth_step = kLeft == Left::kAsIs ? 1 : p.a.stride;
-  const Index b_stride = p.b.stride;
-  const Index depth = p.depth;
-  const T* a = p.a.data + (first_row * row_step);
-  const T* b = p.b.data + first_lane;
-
-  V sums[kRows][kVectors];
-  MASKWISE_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    MASKWISE_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] = V(0);
-  }
+  const Index row_step = kLeft == Left::kAsIs ? a.stride : 1;
+  const Index depth_step = kLeft == Left::kAsIs ? 1 : a.stride;
+  const T* factors = a.data + (first_row * row_step);
+  const T* lanes = b.data + first_lane;
   MASKWISE_UNROLL_TWICE
   for (Index k = 0; k < depth; ++k) {
     V operands[kVectors];
     MASKWISE_UNROLL
     for (int vector = 0; vector < kVectors; ++vector)
-      operands[vector] = V::load(b + (k * b_stride) + (vector * V::kLanes));
+      operands[vector] = V::load(lanes + (k * b.stride) + (vector * V::kLanes));
     MASKWISE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const V factor(a[(row * row_step) + (k * depth_step)]);
+      const V factor(factors[(row * row_step) + (k * depth_step)]);
       MASKWISE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
         V sum = fma(factor, operands[vector], sums[row][vector]);
@@ -71,6 +62,21 @@ MASKWISE_INLINE void multiply_registers(const Product<T>& p, Index first_row, In
       }
     }
   }
+}
+
+/// Sums kRows x kVectors registers over the whole depth.
+template <Left kLeft, int kRows, int kVectors, class T, class Guard>
+MASKWISE_INLINE void multiply_registers(const Product<T>& p, Index first_row, Index first_lane,
+                                        const Guard& guard) {
+  using V = Vec<T>;
+  p.lookahead.advance(kRows * kVectors * p.depth);
+  V sums[kRows][kVectors];
+  MASKWISE_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    MASKWISE_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] = V(0);
+  }
+  add_terms<kLeft>(sums, p.a, p.b, p.depth, guard, first_row, first_lane);
 
   const Matrix<T> c = p.c.from(first_row, first_lane);
   const Old old = p.old;
