@@ -109,6 +109,18 @@ void read_seed(const ConstView& view, Problem& problem) {
   }
 }
 
+const std::int32_t* read_ids(const std::optional<ConstView>& ids, Index count, const ConstView& q,
+                             const char* argument) {
+  if (!ids) return nullptr;
+  check_view(*ids, argument);
+  if (ids->dtype != DType::kInt32 || ids->rank != 1 || ids->shape[0] != count ||
+      (count > 1 && ids->strides[0] != 1) || ids->device != q.device) {
+    fail("attention: ", argument, " has dtype ", name(ids->dtype), " and shape ", shape_text(*ids),
+         "; expected ", count, " neighbouring int32 numbers, on q's device.");
+  }
+  return static_cast<const std::int32_t*>(ids->data);
+}
+
 void read_options(const Options& options, Problem& problem) {
   const double largest = problem.q.dtype == DType::kFloat64 ? std::numeric_limits<double>::max()
                                                             : std::numeric_limits<float>::max();
@@ -192,6 +204,10 @@ Problem check_inputs(const Inputs& inputs, const Options& options) {
   problem.key_heads = problem.k.shape[1];
   check_shape(problem.shape);
   read_options(options, problem);
+  problem.batch_ids =
+      read_ids(options.dropout_batch_ids, problem.shape.batch, inputs.q, "dropout_batch_ids");
+  problem.head_ids =
+      read_ids(options.dropout_head_ids, problem.shape.heads, inputs.q, "dropout_head_ids");
 
   if (inputs.bias) {
     expect_float(*inputs.bias, "bias", " An array that says which pairs are visible goes in mask.");

@@ -28,6 +28,10 @@ struct Options {
   Runtime runtime{};
   /// Replaces `seed`, and is read where the call runs: one 64-bit integer, or its two halves.
   std::optional<ConstView> seed_array{};
+  /// int32 [B] and [H], on q's device: the numbers that dropout knows each batch row and head by,
+  /// in place of 0, 1, 2... A part of a larger call passes its own. Equal numbers drop equal pairs.
+  std::optional<ConstView> dropout_batch_ids{};
+  std::optional<ConstView> dropout_head_ids{};
 };
 
 // The "sum type" below is float64 for float64 inputs and float32 for all others.

@@ -23,6 +23,11 @@ struct RowHash {
   std::uint32_t multiplier;  // Odd.
 };
 
+/// The number that dropout knows a batch row or a head by.
+constexpr Index id_of(Index index, const std::int32_t* ids) {
+  return ids != nullptr ? ids[index] : index;
+}
+
 constexpr RowHash hash_row(std::uint64_t seed, Index batch, Index head, Index query) {
   const std::uint64_t x = mix(mix(mix(mix(seed) + batch) + head) + query);
   return {static_cast<std::uint32_t>(x), static_cast<std::uint32_t>(x >> 32U) | 1U};

@@ -21,6 +21,9 @@ struct Problem {
   double dropout = 0;
   std::uint64_t seed = 0;
   const std::uint32_t* seed_halves = nullptr;  // On a GPU. If not null, they replace `seed`.
+  // On q's device. If not null, dropout hashes these in place of the batch row and the head.
+  const std::int32_t* batch_ids = nullptr;
+  const std::int32_t* head_ids = nullptr;
   const PlanData* plan = nullptr;
 
   Index head_size() const { return q.shape[3]; }

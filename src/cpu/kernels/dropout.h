@@ -33,7 +33,8 @@ class Dropout {
     for (Index index = 0; is_on_ && index < block.lanes(); ++index) {
       const Lane& lane = block.lane(index);
       const Index query = positions.empty() ? lane.query : positions[lane.query];
-      const RowHash hash = hash_row(problem.seed, block.batch(), lane.head, query);
+      const RowHash hash = hash_row(problem.seed, id_of(block.batch(), problem.batch_ids),
+                                    id_of(lane.head, problem.head_ids), query);
       offsets_[index] = hash.offset;
       multipliers_[index] = hash.multiplier;
     }
