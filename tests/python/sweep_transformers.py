@@ -122,7 +122,7 @@ def main(model_types):
         groups.items(), key=lambda x: (x[0][0] != "maskwise", -len(x[1]))
     ):
         print(f"| {' | '.join(verdicts)} | {len(names)} | {', '.join(names)} |")
-    print(f"\nNot built ({len(unbuilt)}): {', '.join(unbuilt)}.")
+    print(f"\nUntested, as no tiny one ran ({len(unbuilt)}): {', '.join(unbuilt)}.")
     return any(WRONG in verdicts or CRASHED in verdicts for verdicts in groups)
 
 

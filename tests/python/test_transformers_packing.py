@@ -108,6 +108,18 @@ def test_packed_rows_may_be_padded_on_either_side():
     assert_close(output[:, 3:-2], each_alone(eager, tokens))
 
 
+@torch.no_grad()
+def test_cached_tokens_belong_to_the_first_document():
+    eager = tiny_model("gpt2")
+    ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
+    cache = transformers.DynamicCache()
+    ours(tokens[:, :3], past_key_values=cache)
+    rest = {"past_key_values": cache, "cu_seq_lens_q": offsets((2, 1, 8))}
+    with pytest.raises(ValueError, match=r"cu_seq_lens_k .* expected the same"):
+        ours(tokens[:, 3:], **rest, cu_seq_lens_k=offsets())
+    assert_close(ours(tokens[:, 3:], **rest).logits, each_alone(eager, tokens)[:, 3:])
+
+
 @pytest.mark.parametrize("kind", ["holes", "gaps", "repeats"])
 @torch.no_grad()
 def test_positions_that_do_not_restart_are_one_sequence(kind):

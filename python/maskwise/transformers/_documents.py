@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..torch._mode import is_eager
+
 
 def find_documents(arguments: Mapping[str, Any], batch: int, length: int) -> Tensor | None:
     """``[batch, length]`` ids from a model's arguments, or None if they can't describe a packing.
@@ -14,6 +16,7 @@ def find_documents(arguments: Mapping[str, Any], batch: int, length: int) -> Ten
     """
     offsets, numbers = arguments.get("cu_seq_lens_q"), arguments.get("seq_idx")
     if offsets is not None:
+        _check_same(offsets, arguments.get("cu_seq_lens_k"))
         return from_offsets(offsets, batch, length)
     padding = arguments.get("attention_mask")
     if padding is not None and not (isinstance(padding, Tensor) and padding.ndim == 2):
@@ -56,7 +59,7 @@ def from_offsets(offsets: Any, batch: int, length: int) -> Tensor:
             f"cu_seq_lens_q has shape {tuple(offsets.shape)} and dtype {offsets.dtype}; expected "
             "one axis of integers: 0, and then where each document ends."
         )
-    if offsets.is_cpu and not torch.compiler.is_compiling():
+    if _is_readable(offsets):
         _check_offsets(offsets, batch, length)
     index = torch.arange(batch * length, device=offsets.device).view(batch, length)
     index = torch.where(offsets[-1] <= length, index % length, index)
@@ -73,6 +76,21 @@ def places_in_documents(ids: Tensor) -> Tensor:
 def is_packed(ids: Tensor | None) -> bool:
     """Waits for the device, so it is asked only on the way to an error or a warning."""
     return ids is not None and bool(ids.any())
+
+
+def _is_readable(values: Tensor) -> bool:
+    return values.is_cpu and is_eager()
+
+
+def _check_same(offsets: Any, key_offsets: Any) -> None:
+    if key_offsets is None or key_offsets is offsets:
+        return
+    first, second = torch.as_tensor(offsets), torch.as_tensor(key_offsets)
+    if _is_readable(first) and _is_readable(second) and first.tolist() != second.tolist():
+        raise ValueError(
+            f"cu_seq_lens_k is {second}, but cu_seq_lens_q is {first}; expected the same offsets, "
+            "since a row attends to itself. Cached tokens count as part of its first document."
+        )
 
 
 def _check_offsets(offsets: Tensor, batch: int, length: int) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from ..torch._mode import is_eager
 from ._documents import find_documents, is_packed, places_in_documents
@@ -65,9 +65,9 @@ def unwatched_forward(config: object, padding: Tensor | None) -> Forward | None:
         variables = frame.f_locals if frame.f_code.co_name == "forward" else {}
         model = variables.get("self")
         if isinstance(model, PreTrainedModel) and model.config is config:
-            forward = Forward(config, False, None)
+            forward, names = Forward(config, False, None), _parameters(model)
             arguments = {**variables, **variables.get("kwargs", {}), "attention_mask": padding}
-            forward.ids = _documents_of(model, arguments, _parameters(model))
+            forward.ids = _documents_of(model, arguments, names) if "input_ids" in names else None
             return forward
     return None
 
@@ -97,7 +97,7 @@ class _Watcher:
         ids = forward.ids = _documents_of(model, arguments, self.names)
         if ids is None or "position_ids" not in self.names:
             return args, kwargs
-        positions = _right_positions(model, arguments.get("position_ids"), ids)
+        positions = _right_positions(model, arguments, ids)
         index = self.names.index("position_ids")
         if index < len(args):
             return (*args[:index], positions, *args[index + 1 :]), kwargs
@@ -144,10 +144,14 @@ def _documents_of(
     return None
 
 
-def _right_positions(model: PreTrainedModel, given: Tensor | None, ids: Tensor) -> Tensor:
+def _right_positions(model: PreTrainedModel, arguments: dict[str, Any], ids: Tensor) -> Tensor:
     first = first_position(model)
+    given: Tensor | None = arguments.get("position_ids")
     if given is None:
-        return places_in_documents(ids).to(model.device) + first
+        ids = ids.to(model.device)
+        caches = [value for value in arguments.values() if isinstance(value, Cache)]
+        cached = caches[0].get_seq_length() if caches else 0
+        return places_in_documents(ids) + cached * (ids == 0) + first
     if first == 0:
         return given
     starts_too_low = ids.any().to(given.device) & (given.amin() == 0)
