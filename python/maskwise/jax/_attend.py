@@ -1,0 +1,109 @@
+"""Attention on JAX arrays: checks the call, and turns all that may vary into operands."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._arrays import is_tensor, is_tracer, to_numpy
+from .._masks import Mask
+from .._options import LAYOUTS, Options, read_seed
+from .._plan import Plan
+from . import _passes
+from ._checks import check_inputs, check_mask
+from ._masks import split
+from ._passes import Call, Operands
+from ._plans import planned_mask, scores_shape
+
+
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Mask | Plan | None,
+    bias: Any,
+    sinks: Any,
+    options: Options,
+    seed: Any,
+    return_lse: bool,
+    shares_dropout: bool = False,
+) -> Any:
+    """With `shares_dropout`, all batch rows and heads drop the same pairs."""
+    q, k, v = as_array(q, "q"), as_array(k, "k"), as_array(v, "v")
+    bias = None if bias is None else as_array(bias, "bias")
+    sinks = None if sinks is None else as_array(sinks, "sinks")
+    layout, _, _, dropout = options
+    shape = scores_shape(q, k, layout)
+    if isinstance(mask, Plan):
+        mask = planned_mask(mask, shape)
+    elif mask is not None:
+        check_mask(mask, shape)
+    program, arrays = split(mask, shape)
+
+    words = None if seed is None else _seed_words(seed)
+    dropping: tuple[Any, Any, Any] = None, None, None
+    if 0 < dropout <= 1:
+        if words is None:
+            raise ValueError(
+                f"dropout is {dropout} and seed is None, but JAX has no generator to draw from. "
+                "Pass a key, such as jax.random.key(0)."
+            )
+        ids = np.zeros if shares_dropout else np.arange
+        dropping = words, ids(shape[0], dtype=np.int32), ids(shape[1], dtype=np.int32)
+    operands = Operands(q, k, v, bias, sinks, *dropping, arrays)
+    return _run(Call(program, options, return_lse), operands)
+
+
+def as_array(value: Any, argument: str) -> Array:
+    if isinstance(value, Array):
+        return value
+    if is_tensor(value):
+        raise TypeError(f"{argument} is a PyTorch tensor among JAX arrays; expected one kind.")
+    if not hasattr(value, "__jax_array__"):
+        value = to_numpy(value, argument)
+        if value.dtype.kind in "OUS":
+            raise TypeError(f"{argument} has dtype {value.dtype}; expected an array of numbers.")
+    return jnp.array(value)
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(call: Call, operands: Operands) -> Any:
+    check_inputs(*operands[:5], call.options)
+    out, lse = _passes.attend(call, _varying_alike(operands))
+    if lse is None:
+        return out
+    return out, lse[0] if LAYOUTS[call.options[0]] == "thd" else lse
+
+
+def _varying_alike(operands: Operands) -> Any:
+    """Inside shard_map, marks each operand as differing between devices wherever another does.
+
+    The gradient of one that the devices share is then summed over them.
+    """
+
+    def varying(array: Array) -> frozenset[str]:
+        return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+    names = frozenset().union(*map(varying, jax.tree.leaves(operands)))
+    return jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(sorted(names - varying(x))), to="varying"), operands
+    )
+
+
+def _seed_words(seed: Any) -> Any:
+    """The seed's low and high halves. An integer drops the pairs that it does in PyTorch."""
+    if not isinstance(seed, Array | np.ndarray):
+        return np.array(divmod(read_seed(seed), 2**32)[::-1], np.uint32)
+    is_raw_key = seed.dtype == np.uint32 and seed.shape in ((2,), (4,))
+    if is_raw_key or (seed.shape == () and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)):
+        return jax.random.bits(seed, (2,), jnp.uint32)
+    if seed.shape != () or not jnp.issubdtype(seed.dtype, jnp.integer):
+        raise TypeError(
+            f"seed has dtype {seed.dtype} and shape {seed.shape}; expected one key or one integer."
+        )
+    if not is_tracer(seed):
+        return _seed_words(int(seed))
+    return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)

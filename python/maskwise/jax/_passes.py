@@ -1,0 +1,186 @@
+"""The two passes as functions that JAX can map, and differentiate once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from .._options import LAYOUTS, Options
+from ._kernel import Kernel, label
+from ._masks import Program
+from ._sharding import partitioned
+
+
+class Operands(NamedTuple):
+    q: Array
+    k: Array
+    v: Array
+    bias: Array | None
+    sinks: Array | None
+    seed: Array | None
+    # What dropout knows each batch row and head by. Sharded with q, they tell a device its place.
+    batch_ids: Array | None
+    head_ids: Array | None
+    arrays: tuple[Array | None, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that is static."""
+
+    mask: Program
+    options: Options
+    return_lse: bool
+
+    def letters(self, heads: str, tokens: str, size: str) -> str:
+        names = {"h": heads, "s": tokens, "t": tokens, "d": size, "b": "b"}
+        return "".join(names[letter] for letter in LAYOUTS[self.options[0]])
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def attend(call: Call, operands: Operands) -> tuple[Array, Array | None]:
+    """Returns the output, and the log-sum-exp as [B, H, Lq]."""
+    out, lse, _ = _forward(call, operands)
+    return out, lse
+
+
+def _forward(call: Call, operands: Operands) -> list[Any]:
+    sums = _sum_type(operands.q)
+    results = [
+        (call.letters("h", "i", "e"), operands.q.dtype),
+        ("bhi", sums) if call.return_lse else None,
+        ("bhi2", sums),
+    ]
+    return _run("maskwise_forward", call, operands, [], results)
+
+
+def _backward(
+    call: Call, operands: Operands, upstream: Sequence[Any], for_bias: bool, for_sinks: bool
+) -> list[Any]:
+    """`upstream` is the output, the statistics, and the gradients of the output and the lse."""
+    q, bias = operands.q, operands.bias
+    out = call.letters("h", "i", "e")
+    results = [
+        (call.letters("h", "i", "d"), q.dtype),
+        (call.letters("g", "j", "d"), q.dtype),
+        (call.letters("g", "j", "e"), q.dtype),
+        (label("bhij", bias.shape), _sum_type(q)) if for_bias and bias is not None else None,
+        ("h", _sum_type(q)) if for_sinks else None,
+    ]
+    more = list(zip((out, "bhi2", out, "bhi"), upstream, strict=True))
+    return _run("maskwise_backward", call, operands, more, results)
+
+
+def _run(
+    target: str, call: Call, operands: Operands, more: Sequence[Any], results: Sequence[Any]
+) -> list[Any]:
+    inputs = (call.letters(*axes) for axes in ("hid", "gjd", "gje"))
+    letters = (*inputs, "bhij", "h", ".", "b", "h", *call.mask.axes)
+    named = [*zip(letters, (*operands[:-1], *operands.arrays), strict=True), *more]
+    labels = tuple(None if x is None else label(axes, x.shape) for axes, x in named)
+    known = {"2", *"".join(filter(None, labels))}
+    labelled = tuple(
+        result and ("".join(x if x in known else "1" for x in result[0]), result[1])
+        for result in results
+    )
+    kernel = Kernel(target, labels, labelled, call.mask.steps, call.mask.numbers, call.options)
+    arrays = iter(_once_differentiable(kernel, *(x for _, x in named if x is not None)))
+    return [result and next(arrays) for result in results]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _once_differentiable(kernel: Kernel, *operands: Array) -> list[Array]:
+    return _mappable(kernel, operands)
+
+
+@_once_differentiable.defjvp
+def _refuse_derivative(*_arguments: Any) -> NoReturn:
+    raise NotImplementedError(
+        "maskwise's attention has first derivatives in reverse mode only: grad, vjp and jacrev. "
+        "It has no jvp, hessian or gradient of a gradient."
+    )
+
+
+def _mappable(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
+    """The handler loops over mapped axes, and reads an unmapped operand in place each time."""
+    call = custom_vmap(lambda *arrays: partitioned(kernel, arrays))
+
+    @call.def_vmap
+    def mapped(_size: int, is_mapped: Sequence[bool], *arrays: Array) -> Any:
+        expanded = [x if flag else x[None] for x, flag in zip(arrays, is_mapped, strict=True)]
+        results = _mappable(kernel.with_mapped_axis(is_mapped), expanded)
+        return results, [True] * len(results)
+
+    return list(call(*operands))
+
+
+class _Saved(NamedTuple):
+    """`learned` has the operands' structure, with () for those that need a gradient, else None."""
+
+    operands: Operands
+    learned: Operands
+    out: Array
+    statistics: Array
+
+
+def _attend_and_save(call: Call, primals: Any) -> tuple[tuple[Array, Array | None], _Saved]:
+    operands = custom_vjp_primal_tree_values(primals)
+    learned = jax.tree.map(lambda primal: () if primal.perturbed else None, primals)
+    for index, flag in enumerate(learned.arrays):
+        if flag is not None and index not in call.mask.biases:
+            raise ValueError(
+                "mask holds a float array that needs a gradient where it can't get one. Join it "
+                "to the whole mask by &, pass it as bias, or use jax.lax.stop_gradient."
+            )
+    out, lse, statistics = _forward(call, operands)
+    return (out, lse), _Saved(operands, learned, out, statistics)
+
+
+def _gradients(call: Call, saved: _Saved, cotangents: Any) -> tuple[Any]:
+    operands, learned, out, statistics = saved
+    out_gradient, lse_gradient = (None if type(x) is SymbolicZero else x for x in cotangents)
+    if out_gradient is None:
+        out_gradient = jnp.zeros_like(out)
+    upstream = (out, statistics, out_gradient, lse_gradient)
+    for_bias, for_sinks = learned.bias is not None, learned.sinks is not None
+    gradients = _backward(call, operands, upstream, for_bias, for_sinks)
+
+    # A float mask means what the bias does, so it gets its gradient by trading places with it.
+    array_gradients: list[Array | None] = [None] * len(operands.arrays)
+    for index in call.mask.biases:
+        if learned.arrays[index] is not None:
+            arrays = list(operands.arrays)
+            array = arrays[index]
+            stand_in = jnp.zeros_like(out, shape=()) if operands.bias is None else operands.bias
+            arrays[index] = stand_in
+            traded = operands._replace(bias=array, arrays=tuple(arrays))
+            gradient = _backward(call, traded, upstream, True, False)[3]
+            array_gradients[index] = _fit(gradient, array)
+    fitted: list[Any] = list(map(_fit, gradients, operands))
+    return (Operands(*fitted[:5], *(None,) * 3, tuple(array_gradients)),)  # type: ignore[call-arg]
+
+
+def _fit(gradient: Array | None, like: Any) -> Array | None:
+    """Keys and values of batch size 1 serve every batch row, and get a gradient from each."""
+    if gradient is None:
+        return None
+    if gradient.shape != like.shape:
+        shared = tuple(axis for axis, size in enumerate(like.shape) if size == 1)
+        gradient = gradient.sum(shared, keepdims=True)
+    gradient = gradient.astype(like.dtype)
+    sharding = jax.typeof(like).sharding
+    return jax.sharding.reshard(gradient, sharding) if sharding.mesh.explicit_axes else gradient
+
+
+def _sum_type(q: Array) -> np.dtype[Any]:
+    return np.promote_types(q.dtype, np.float32)
+
+
+attend.defvjp(_attend_and_save, _gradients, symbolic_zeros=True)

@@ -1,0 +1,85 @@
+"""Evaluates a predicate inside the traced program, a strip of queries at a time, into bits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._predicates import USAGE, Predicate, not_boolean
+
+STRIP_PAIRS = 2**20
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Answers:
+    """A predicate that has been evaluated. Key j is bit j % 8 of byte j // 8."""
+
+    bits: Array
+    """[B, H, Lq, bytes], with size 1 along the first three where the predicate ignores an index."""
+
+    def __call__(self, b: Any, h: Any, i: Any, j: Any) -> Any:
+        row = (0 if size == 1 else x for x, size in zip((b, h, i), self.bits.shape, strict=False))
+        return np.asarray(self.bits)[(*row, j // 8)] >> j % 8 & 1 == 1
+
+
+def evaluate(predicate: Predicate, shape: tuple[int, int, int, int]) -> Answers:
+    """As in FlexAttention, the predicate sees scalars, and vmap makes it work on many."""
+    if isinstance(predicate, Answers):
+        return predicate
+
+    def for_one_pair(*pair: Array) -> Array:
+        return _ask(predicate, pair)
+
+    program = jax.make_jaxpr(for_one_pair)(*[jnp.int32(0)] * 4).jaxpr
+    read = {id(variable) for equation in program.eqns for variable in equation.invars}
+    sizes = [n if id(x) in read else 1 for x, n in zip(program.invars, shape, strict=True)]
+    batch, heads, queries, keys = *sizes[:3], shape[3]
+    if 0 in shape:
+        return Answers(jnp.zeros((1, 1, 1, math.ceil(keys / 8)), jnp.uint8))
+
+    mapped = for_one_pair
+    for axis in (3, 1, 0):
+        mapped = jax.vmap(mapped, tuple(0 if other == axis else None for other in range(4)))
+
+    def for_one_query(query: Array) -> Array:
+        answers = mapped(_indices(batch), _indices(heads), query, _indices(keys))
+        return jnp.packbits(answers, axis=-1, bitorder="little")
+
+    strip = min(queries, max(1, STRIP_PAIRS // (batch * heads * keys)))
+    bits = jax.lax.map(for_one_query, _indices(queries), batch_size=strip)
+    return Answers(jnp.moveaxis(bits, 0, 2))
+
+
+def _indices(count: int) -> Array:
+    return jnp.arange(count, dtype=jnp.int32)
+
+
+def _ask(predicate: Predicate, pair: tuple[Array, ...]) -> Array:
+    try:
+        answer = predicate(*pair)
+    except jax.errors.TracerBoolConversionError as error:
+        raise TypeError(
+            "predicate: fn branches on its indices, but they are traced. In place of if, and, or "
+            f"and not, use &, | and ~, {USAGE}."
+        ) from error
+    except jax.errors.TracerArrayConversionError as error:
+        raise TypeError(
+            "predicate: fn hands its indices to NumPy, but they are JAX arrays, as the inputs are. "
+            "Make the tables that it reads JAX arrays too, with jnp.asarray()."
+        ) from error
+    if not isinstance(answer, Array | np.ndarray | np.generic | bool):
+        raise not_boolean(f"a {type(answer).__name__}")
+    array = jnp.asarray(answer)
+    if array.dtype != jnp.bool_:
+        raise not_boolean(f"an array of {array.dtype}")
+    if array.ndim > 0:
+        raise ValueError(
+            f"predicate: fn returned shape {array.shape} for one pair. Expected one answer, from "
+            f"elementwise operations {USAGE}."
+        )
+    return array

@@ -1,0 +1,24 @@
+"""Checks that JAX and the handlers are there, and introduces them to each other."""
+
+from .. import _core
+from .._masks import Mask
+from .._pytrees import register_pytree
+
+_ADVICE = "Run: pip install 'maskwise[jax]'"
+
+try:
+    import jax
+except ModuleNotFoundError as error:
+    raise ImportError(f"maskwise.jax needs JAX. {_ADVICE}") from error
+
+if jax.__version_info__ < (0, 10):
+    raise ImportError(f"maskwise needs JAX 0.10 or later, and found {jax.__version__}. {_ADVICE}")
+if not hasattr(_core, "xla_handlers"):
+    raise ImportError(
+        "This maskwise was built without jaxlib's headers, and so has no JAX support. Install "
+        "jaxlib, then run: pip install --force-reinstall --no-deps --no-cache-dir maskwise"
+    )
+
+for _name, _platform, _handler in _core.xla_handlers():
+    jax.ffi.register_ffi_target(_name, _handler, _platform)
+register_pytree(Mask)
