@@ -139,9 +139,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` on ``[T, 3, H, D]``."""
     q, k, v = _unpack(qkv, "qkv", "T")
-    sequences = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    inputs = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *(*sequences, *rest), return_attn_probs)
+    return flash_attn_varlen_func(*inputs, *rest, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -162,9 +162,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with keys and values in ``[T, 2, H, D]``."""
     k, v = _unpack(kv, "kv", "T")
-    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    inputs = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *(*sequences, *rest), return_attn_probs)
+    return flash_attn_varlen_func(*inputs, *rest, return_attn_probs)
 
 
 def _check_axes(count: int, **tensors: Tensor) -> None:
