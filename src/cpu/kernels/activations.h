@@ -23,7 +23,7 @@ MASKWISE_INLINE Vec<float> gelu(Vec<float> x) {
 /// x sigmoid(-exponent)
 MASKWISE_INLINE Vec<float> gated(Vec<float> x, Vec<float> exponent) {
   using V = Vec<float>;
-  return x / (V(1) + exp(min(V(80), exponent)));
+  return select(at_least(exponent, V(80)), V(0), x / (V(1) + exp(exponent)));
 }
 
 /// `count` is a number of whole vectors.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from . import _graphs, _native, _packed
 from ._batch import Batch, Rotary, read_mask
-from ._layers import Layer, Stack, follow
+from ._layers import Layer, Stack, UnservedError, follow
 from ._packing import Packing
 
 
@@ -32,7 +32,6 @@ class Call:
         self._wants_all_states = wants_all_states
         self._graphs = graphs
         self._notice = notice
-        self._is_replica = hasattr(owner, "_is_replica")  # Its weights last for this call only.
         self._runs_layers_apart = bool(
             (family.layer_drop and stack.is_training and follow(owner, family.layer_drop))
             or (family.adds_between_layers and follow(owner, family.adds_between_layers))
@@ -67,6 +66,8 @@ class Call:
         self, module: nn.Module, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Batch:
         family = self._stack.family
+        if not (hidden.is_cpu or hidden.is_cuda):
+            raise UnservedError(f"maskwise has no kernels for the device '{hidden.device.type}'")
         mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
         batch = read_mask(~mask if family.is_fairseq and mask is not None else mask, hidden)
         batch.ids = None if self._ids is None else self._ids.to(hidden.device)
@@ -86,7 +87,7 @@ class Call:
 
         packing = self._packing = self._packing or Packing(batch, hidden)
         tokens = packing.pack(hidden)
-        is_whole = len(layers) == len(stack.layers) and results == 1 and not self._is_replica
+        is_whole = len(layers) == len(stack.layers) and results == 1
         if is_inference and is_whole and packing.is_plain and _graphs.suits(tokens):
             replayed = self._graphs.run(stack, tokens, packing.offsets)
             if replayed is not None:
@@ -97,7 +98,7 @@ class Call:
 
     def _is_plain_inference(self, hidden: Tensor, batch: Batch) -> bool:
         stack = self._stack
-        if stack.is_training:
+        if stack.is_training or stack.has_loose_weights:
             return False
         if stack.has_adapters:
             self._notice(

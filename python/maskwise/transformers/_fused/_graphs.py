@@ -128,7 +128,7 @@ def _places(layers: Sequence[Layer]) -> list[Any]:
     for layer in layers:
         places += (layer.activation, layer.attention_norm.eps, layer.feed_forward_norm.eps)
         for module in layer[:8]:
-            for weight in module._parameters.values():  # type: ignore[attr-defined]
+            for weight in module._parameters.values():
                 if weight is not None:
                     places += (weight.data_ptr(), weight.dtype, weight.shape, weight.stride())
     return places

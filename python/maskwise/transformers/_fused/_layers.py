@@ -41,6 +41,8 @@ class Stack:
         self.has_adapters = False
         self.is_training = False
         self.has_learned_weights = False
+        self.has_loose_weights = False
+        """Tensors that aren't parameters, as in the replicas of `DataParallel`."""
         if any(map(_user_hooks, _GLOBAL_HOOKS)):
             raise UnservedError("a hook is registered for all modules")
         self._inspect(list(follow(owner, family.layers)))
@@ -67,12 +69,14 @@ class Stack:
                 or "_compiled_call_impl" in fields
             ):
                 _refuse_hooks(module)
-            kind = _kind_of(type(module))
+            kind = _kind_of(module.__class__)
             if kind is _Kind.PLAIN:
                 self.is_training |= fields["training"]
                 modules += fields["_modules"].values()
             elif kind is _Kind.WEIGHTS:
-                for weight in fields["_parameters"].values():
+                weights = fields["_parameters"].values()
+                self.has_loose_weights |= len(weights) != 2
+                for weight in weights:
                     if type(weight) not in PLAIN_TYPES:
                         raise UnservedError(f"a layer has a weight of type {_name(weight)}")
                     if weight is not None and weight.requires_grad:
@@ -89,10 +93,12 @@ class Stack:
             raise UnservedError("a layer was added after fuse(); call that again")
         if family.extra_step and getattr(module, family.extra_step) is not None:
             raise UnservedError(f"its layers have an {family.extra_step}")
+        if self.is_training and _is_checkpointed_from_outside(module):
+            raise UnservedError("this version of Transformers checkpoints its layers from outside")
         parts = [follow(module, path) for path in family.parts[:9]]
         if tuple(map(type, parts[:8])) != _PLAIN_PARTS:
             for role, part, plain in zip(Parts._fields, parts, _PLAIN_PARTS, strict=False):
-                if type(part) is not plain and _kind_of(type(part)) is not _Kind.LORA:
+                if type(part) is not plain and _kind_of(part.__class__) is not _Kind.LORA:
                     raise UnservedError(f"a layer's {role} is of type {_name(part)}")
         return Layer(*parts, module)  # type: ignore[call-arg]
 
@@ -152,6 +158,12 @@ def _kind_of(module_type: type) -> _Kind:
 @functools.cache
 def _names(path: str) -> list[str]:
     return path.split(".")
+
+
+def _is_checkpointed_from_outside(layer: nn.Module) -> bool:
+    """Backward would then call the layer again, after the call that it belonged to has ended."""
+    has_own_call = type(layer).__call__ is not nn.Module.__call__
+    return has_own_call and getattr(layer, "gradient_checkpointing", False)
 
 
 def _refuse_hooks(module: nn.Module) -> None:

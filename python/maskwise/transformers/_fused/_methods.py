@@ -1,7 +1,5 @@
 """The methods that a fused model has in place of its own."""
 
-import functools
-import inspect
 import warnings
 from contextvars import ContextVar
 from typing import Any
@@ -13,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from ...torch._mode import is_eager
 from .._documents import find_documents, is_packed
 from .._forward import current_forward
+from .._models import NAME
 from ._call import Call
 from ._families import family_of
 from ._graphs import Graphs
@@ -32,6 +31,8 @@ class ModelForward(Replacement):
         family = family_of(module)
         assert family is not None
         self._family = family
+        parameters = self.__signature__.parameters.values()
+        self._names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
         self._graphs = Graphs()
         self._noticed: set[str] = set()
 
@@ -39,7 +40,7 @@ class ModelForward(Replacement):
         if is_dynamo_compiling():
             _warn_while_compiling(type(self.module).__name__)
             return self.original(*args, **kwargs)
-        names = _argument_names(type(self.module))
+        names = self._names
         if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
             return self.original(*args, **kwargs)  # Which raises the usual TypeError.
         arguments = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -87,7 +88,7 @@ class ModelForward(Replacement):
         """Beside a padding mask, positions that restart mean a packing only if `enable` says so."""
         tokens = arguments.get("input_ids")
         tokens = arguments.get("inputs_embeds") if tokens is None else tokens
-        can_pack = "position_ids" in _argument_names(type(self.module))
+        can_pack = "position_ids" in self._names
         if not (self._family.passes_mask_on and can_pack and isinstance(tokens, Tensor)):
             return None
         if tokens.ndim < 2:
@@ -95,7 +96,8 @@ class ModelForward(Replacement):
         forward = current_forward(self.module.config)
         ids = None if forward is None else forward.take_documents(*tokens.shape[:2])
         if ids is None:
-            if arguments.get("attention_mask") is not None:
+            is_enabled = self._option({}, "_attn_implementation") == NAME
+            if arguments.get("attention_mask") is not None and not is_enabled:
                 arguments = {**arguments, "position_ids": None}
             ids = find_documents(arguments, *tokens.shape[:2])
         return None if ids is None or (ids.is_cpu and not is_packed(ids)) else ids
@@ -134,13 +136,6 @@ def _current_call() -> Call | None:
     return None if is_dynamo_compiling() else _call.get()
 
 
-@functools.cache
-def _argument_names(model_class: type[nn.Module]) -> tuple[str, ...]:
-    """Those that can be given by position."""
-    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
-    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
-
-
 def _between_documents(ids: Tensor, arguments: dict[str, Any], model: Any) -> Tensor:
     """The float mask by which a model's own layers keep documents apart."""
     shown = (ids[:, None, :, None] == ids[:, None, None, :]).to(model.device)
@@ -157,7 +152,7 @@ def _warn(name: str, message: str) -> None:
     warnings.warn(f"maskwise: the fused {name} {message}.", stacklevel=3)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn_while_compiling(name: str) -> None:
     """Runs while Dynamo traces, and leaves nothing in its graph."""
     _warn(name, f"runs through its own layers, because {_NOT_EAGER}")

@@ -49,7 +49,7 @@ def run(
         rotary = describe_tensor(sines, "sines"), describe_tensor(cosines, "cosines"), turns_values
     outputs = [hidden.new_empty(hidden.shape) for _ in range(results)]
     _core.encode(
-        [describe_layer(layer) for layer in layers],
+        [_describe_layer(layer) for layer in layers],
         (
             describe_tensor(hidden, "hidden_states"),
             describe_optional(batch.real, "attention_mask"),
@@ -65,7 +65,7 @@ def run(
     return outputs
 
 
-def describe_layer(layer: Layer) -> Any:
+def _describe_layer(layer: Layer) -> Any:
     query, key, value, output, first_norm, up, down, second_norm = map(_weights, layer[:8])
     first = (*first_norm, layer.attention_norm.eps)
     second = (*second_norm, layer.feed_forward_norm.eps)
@@ -73,10 +73,7 @@ def describe_layer(layer: Layer) -> Any:
 
 
 def _weights(module: Any) -> tuple[Descriptor | None, Descriptor | None]:
-    try:
-        weight, bias = module._parameters["weight"], module._parameters["bias"]
-    except KeyError:  # Set as plain tensors, or as buffers.
-        weight, bias = module.weight, module.bias
+    weight, bias = module._parameters["weight"], module._parameters["bias"]
     return (
         None if weight is None else describe_tensor(weight, "a layer's weight"),
         None if bias is None else describe_tensor(bias, "a layer's bias"),

@@ -73,4 +73,4 @@ def _rate(layer: nn.Module, path: str | None) -> float:
     source = follow(parent, name)
     if isinstance(source, nn.Module):
         return getattr(source, "p", 0.0) if source.training else 0.0
-    return source if parent.training else 0.0  # type: ignore[no-any-return]
+    return source if parent.training else 0.0

@@ -50,7 +50,7 @@ class Packing:
         if self._places is not None:
             zeros = tokens.new_zeros(self._rows * self._length, *tokens.shape[1:])
             tokens = zeros.index_copy_(0, self._places, tokens)
-        return tokens.unflatten(0, (self._rows, self._length))
+        return tokens.view(self._rows, self._length, *tokens.shape[1:])
 
     @functools.cached_property
     def offsets(self) -> Tensor:

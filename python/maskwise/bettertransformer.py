@@ -1,0 +1,67 @@
+"""A stand-in for Optimum's ``BetterTransformer``."""
+
+import copy
+from typing import TypeVar
+
+from .transformers import enable, fuse, unfuse  # First, as it says what to install.
+
+# isort: split
+from torch import nn
+from transformers import PreTrainedConfig
+
+from .transformers._fused._switch import describe_model, encoders_in
+
+__all__ = ["BetterTransformer"]
+
+_ModuleT = TypeVar("_ModuleT", bound=nn.Module)
+
+# The model types in which BetterTransformer swapped in PyTorch's attention, in all or in a decoder.
+_ATTENTION_ONLY = frozenset(
+    (
+        *("bark", "bart", "blenderbot", "blip-2", "bloom", "codegen", "gpt2", "gpt_neo"),
+        *("gpt_neox", "gptj", "m2m_100", "marian", "opt", "pegasus", "t5"),
+    )
+)
+_BEFORE = "_attention_before_maskwise"
+
+
+class BetterTransformer:
+    """Has the two functions of ``optimum.bettertransformer.BetterTransformer``."""
+
+    @staticmethod
+    def transform(model: _ModuleT, keep_original_model: bool = False) -> _ModuleT:
+        """Fuses the model's encoders, and gives its decoders our attention, as `enable` does.
+
+        Args:
+            keep_original_model: Change and return a copy, and leave `model` as it is.
+
+        Raises:
+            ValueError: For a model that BetterTransformer didn't know. It is left as it was.
+        """
+        has_encoder = bool(encoders_in(model, "transform"))
+        swaps_attention = any(config.model_type in _ATTENTION_ONLY for config in _configs(model))
+        if not (has_encoder or swaps_attention):
+            raise ValueError(
+                f"transform: {describe_model(model)} is none of the models that BetterTransformer "
+                "changed. For faster attention in any model, use maskwise.transformers.enable."
+            )
+        if keep_original_model:
+            model = copy.deepcopy(model)
+        if has_encoder:
+            fuse(model)
+        if swaps_attention:
+            before = [(config, config._attn_implementation) for config in _configs(model)]
+            vars(enable(model)).setdefault(_BEFORE, before)
+        return model
+
+    @staticmethod
+    def reverse(model: _ModuleT) -> _ModuleT:
+        """Undoes `transform`, in place, and returns the model. Saving doesn't need it."""
+        for config, name in vars(unfuse(model)).pop(_BEFORE, ()):
+            config._attn_implementation_internal = name
+        return model
+
+
+def _configs(model: nn.Module) -> list[PreTrainedConfig]:
+    found = (getattr(module, "config", None) for module in model.modules())
+    return [config for config in found if isinstance(config, PreTrainedConfig)]
