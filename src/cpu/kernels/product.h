@@ -33,14 +33,14 @@ struct EveryTerm {};
 
 /// Adds `depth` terms to the sums of the rows and lanes from the first ones given. If there is a
 /// guard, `guard(row, k, lane)` is the mask of the lanes from `lane` on that take a term.
-template <Left kLeft, int kRows, int kVectors, class T, class Guard = EveryTerm>
-MASKWISE_INLINE void add_terms(Vec<T> (&sums)[kRows][kVectors], Matrix<T> a, Matrix<T> b,
+template <Left kLeft, int kRows, int kVectors, class T, class Factor, class Guard = EveryTerm>
+MASKWISE_INLINE void add_terms(Vec<T> (&sums)[kRows][kVectors], Matrix<Factor> a, Matrix<T> b,
                                Index depth, const Guard& guard = {}, Index first_row = 0,
                                Index first_lane = 0) {
   using V = Vec<T>;
   const Index row_step = kLeft == Left::kAsIs ? a.stride : 1;
   const Index depth_step = kLeft == Left::kAsIs ? 1 : a.stride;
-  const T* factors = a.data + (first_row * row_step);
+  const Factor* factors = a.data + (first_row * row_step);
   const T* lanes = b.data + first_lane;
   MASKWISE_UNROLL_TWICE
   for (Index k = 0; k < depth; ++k) {
@@ -50,7 +50,7 @@ MASKWISE_INLINE void add_terms(Vec<T> (&sums)[kRows][kVectors], Matrix<T> a, Mat
       operands[vector] = V::load(lanes + (k * b.stride) + (vector * V::kLanes));
     MASKWISE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const V factor(factors[(row * row_step) + (k * depth_step)]);
+      const V factor(static_cast<T>(factors[(row * row_step) + (k * depth_step)]));
       MASKWISE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
         V sum = fma(factor, operands[vector], sums[row][vector]);
