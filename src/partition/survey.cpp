@@ -172,8 +172,14 @@ void mark_seen(const Plan& plan, Tokens queries, std::span<bool> seen) {
 
   const Range all{0, data.shape.keys};
   std::vector<Word> bits(divide_up(all.size(), kWordBits));
-  for (const Span& span : spans) data.sets.mark(span, all, bits.data());
   std::ranges::fill(seen, false);
+  for (const Span& span : spans) {
+    if (span.set > 0 && data.sets.is_list(span.set)) {  // Marking would visit the gaps too.
+      for (const Key key : data.sets.members_in(span.set, span.keys())) seen[key] = true;
+    } else {
+      data.sets.mark(span, all, bits.data());
+    }
+  }
   for (Index word = 0; word < std::ssize(bits); ++word) {
     for (Word rest = bits[word]; rest != 0; rest &= rest - 1) {
       seen[(word * kWordBits) + std::countr_zero(rest)] = true;
