@@ -31,8 +31,7 @@ Tokens picked(const Tokens& tokens, const Tokens& indices) {
   return result;
 }
 
-class AnyPlan : public testing::TestWithParam<int> {
- protected:
+struct AnyPlan : testing::TestWithParam<int> {
   /// Calls `use(query index, key index, batch, head)` for each of these pairs that the mask shows.
   template <class Use>
   void for_each_visible(const Tokens& queries, const Tokens& keys, const Use& use) const {
