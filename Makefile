@@ -3,7 +3,7 @@
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
-CPP_FILES := $(shell find bindings examples include src tests -name '*.h' -o -name '*.cpp')
+CPP_FILES := $(shell find bindings examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)

@@ -8,3 +8,13 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS encoder.cpp module.cpp)
 target_link_libraries(_core PRIVATE maskwise::maskwise)
 install(TARGETS _core LIBRARY DESTINATION maskwise COMPONENT python)
+
+# The same module with an emulated GPU, which `pytest --emulate-gpu` loads in its place.
+if(TARGET maskwise_emulated)
+  get_target_property(sources _core SOURCES)
+  nanobind_add_module(_emulated_core NB_SUPPRESS_WARNINGS ${sources})
+  set_target_properties(_emulated_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY emulated
+                                                  EXPORT_COMPILE_COMMANDS OFF)
+  target_include_directories(_emulated_core PRIVATE $<TARGET_PROPERTY:_core,INCLUDE_DIRECTORIES>)
+  target_link_libraries(_emulated_core PRIVATE maskwise_emulated)
+endif()

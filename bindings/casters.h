@@ -8,7 +8,7 @@
 
 namespace nanobind::detail {
 
-/// (address, dtype, shape, strides in elements, owner)
+/// (address, dtype + 256 * (1 + GPU), shape, strides in elements, owner)
 template <class View>
 struct view_caster {
   NB_TYPE_CASTER(View, const_name("Descriptor"))
@@ -19,7 +19,9 @@ struct view_caster {
     PyObject* shape = PyTuple_GetItem(fields, 2);
     PyObject* strides = PyTuple_GetItem(fields, 3);
     value.data = PyLong_AsVoidPtr(PyTuple_GetItem(fields, 0));
-    value.dtype = static_cast<maskwise::DType>(PyLong_AsLong(PyTuple_GetItem(fields, 1)));
+    const auto code = static_cast<int>(PyLong_AsLong(PyTuple_GetItem(fields, 1)));
+    value.dtype = static_cast<maskwise::DType>(code % 256);
+    value.device = (code / 256) - 1;
     value.rank =
         static_cast<int>(PyTuple_Size(shape));  // The library refuses one that is too high.
     for (int axis = 0; axis < value.rank && axis < maskwise::kMaxRank; ++axis) {

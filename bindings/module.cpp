@@ -29,6 +29,7 @@ using OptionFields = std::tuple<int, Maybe<double>, Maybe<double>, double>;
 using OutputFields = std::tuple<View, Maybe<View>, Maybe<View>>;
 using UpstreamFields = std::tuple<ConstView, ConstView, ConstView, Maybe<ConstView>>;
 using GradientFields = std::tuple<View, View, View, Maybe<View>, Maybe<View>>;
+using Seed = std::variant<std::uint64_t, ConstView>;
 using ShapeFields = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t>;
 
 template <class Struct, class Fields>
@@ -36,9 +37,15 @@ Struct from(const Fields& fields) {
   return std::apply([](const auto&... field) { return Struct{field...}; }, fields);
 }
 
-Options make_options(const OptionFields& fields, std::uint64_t seed, const Runtime& runtime) {
+Options make_options(const OptionFields& fields, const Seed& seed, const Runtime& runtime) {
   const auto& [layout, scale, softcap, dropout] = fields;
-  return {static_cast<Layout>(layout), scale, softcap, dropout, seed, runtime};
+  Options options{static_cast<Layout>(layout), scale, softcap, dropout, 0, runtime};
+  if (const auto* number = std::get_if<std::uint64_t>(&seed)) {
+    options.seed = *number;
+  } else {
+    options.seed_array = std::get<ConstView>(seed);
+  }
+  return options;
 }
 
 ShapeFields fields_of(const Shape& shape) {
@@ -112,9 +119,9 @@ void bind_plans(nb::module_& module) {
     const auto [batch, heads, queries, keys] = dense.shape;
     return to_numpy<bool>(std::move(dense.visible), {batch, heads, queries, keys});
   });
-  module.def("plan", [](const Mask& mask, const ShapeFields& shape, Threads threads) {
+  module.def("plan", [](const Mask& mask, const ShapeFields& shape, const Processor& processor) {
     return with_runtime(
-        threads, [&](const Runtime& runtime) { return plan(mask, from<Shape>(shape), runtime); });
+        processor, [&](const Runtime& runtime) { return plan(mask, from<Shape>(shape), runtime); });
   });
   module.def("smallest_shape", [](const Mask& mask, std::int64_t queries, std::int64_t keys) {
     return fields_of(smallest_shape(mask, queries, keys));
@@ -124,27 +131,28 @@ void bind_plans(nb::module_& module) {
 void bind_attention(nb::module_& module) {
   module.def("forward",
              [](const InputFields& inputs, const MaskOrPlan& mask, const OptionFields& options,
-                std::uint64_t seed, Threads threads, const OutputFields& outputs) {
-               return with_runtime(threads, [&](const Runtime& runtime) {
+                const Seed& seed, const Processor& processor, const OutputFields& outputs) {
+               return with_runtime(processor, [&](const Runtime& runtime) {
                  return forward(from<Inputs>(inputs), mask, make_options(options, seed, runtime),
                                 from<Outputs>(outputs));
                });
              });
-  module.def("backward", [](const InputFields& inputs, const MaskOrPlan& mask,
-                            const OptionFields& options, std::uint64_t seed, Threads threads,
-                            const UpstreamFields& upstream, const GradientFields& gradients) {
-    with_runtime(threads, [&](const Runtime& runtime) {
-      backward(from<Inputs>(inputs), mask, make_options(options, seed, runtime),
-               from<Upstream>(upstream), from<Gradients>(gradients));
-    });
-  });
+  module.def("backward",
+             [](const InputFields& inputs, const MaskOrPlan& mask, const OptionFields& options,
+                const Seed& seed, const Processor& processor, const UpstreamFields& upstream,
+                const GradientFields& gradients) {
+               with_runtime(processor, [&](const Runtime& runtime) {
+                 backward(from<Inputs>(inputs), mask, make_options(options, seed, runtime),
+                          from<Upstream>(upstream), from<Gradients>(gradients));
+               });
+             });
 }
 
 void bind_explain(nb::module_& module) {
   module.def("explain", [](const InputFields& inputs, const MaskOrPlan& mask,
-                           const OptionFields& options, Threads threads) {
-    Explanation found = with_runtime(threads, [&](const Runtime& runtime) {
-      return explain(from<Inputs>(inputs), mask, make_options(options, 0, runtime));
+                           const OptionFields& options, const Processor& processor) {
+    Explanation found = with_runtime(processor, [&](const Runtime& runtime) {
+      return explain(from<Inputs>(inputs), mask, make_options(options, {}, runtime));
     });
     nb::list pictures;
     for (auto& [batch, head, rows, columns, treatment, visible] : found.pictures) {
@@ -164,6 +172,7 @@ void bind_machine(nb::module_& module) {
     for (const InstructionSet set : available_instruction_sets()) names.push_back(name(set));
     return names;
   });
+  module.def("cuda_architectures", &cuda_architectures);
   module.def("default_threads", &default_threads);
   module.def("measure_fma_peak",
              [](Threads threads) { return with_runtime(threads, measure_fma_peak); });

@@ -4,6 +4,8 @@
 #include <maskwise/runtime.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 
 #include "torch_executor.h"
 
@@ -20,6 +22,33 @@ auto with_runtime(Threads threads, const Use& use) {
   Runtime runtime;
   if (threads.first > 0) runtime.threads = threads.first;
   if (threads.second != 0) runtime.executor = &executor;
+  const nanobind::gil_scoped_release release;
+  return use(runtime);
+}
+
+/// An index, a stream, whether to be deterministic, and `allocate(bytes) -> (address, owner)`.
+using GpuFields = std::tuple<int, std::uintptr_t, bool, nanobind::callable>;
+using Processor = std::variant<Threads, GpuFields>;
+
+inline std::shared_ptr<void> allocate_by(nanobind::handle allocate, std::size_t bytes) {
+  const nanobind::gil_scoped_acquire acquire;
+  auto [address, owner] =
+      nanobind::cast<std::pair<std::uintptr_t, nanobind::object>>(allocate(bytes));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<void*>(address), [held = owner.release()](void* /*memory*/) {
+            const nanobind::gil_scoped_acquire again;
+            held.dec_ref();
+          }};
+}
+
+template <class Use>
+auto with_runtime(const Processor& processor, const Use& use) {
+  if (const auto* threads = std::get_if<Threads>(&processor)) return with_runtime(*threads, use);
+  const auto& [device, stream, deterministic, allocate] = std::get<GpuFields>(processor);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const Runtime runtime{.gpu = Gpu{device, reinterpret_cast<void*>(stream),
+                                   std::bind_front(allocate_by, nanobind::handle(allocate)),
+                                   deterministic}};
   const nanobind::gil_scoped_release release;
   return use(runtime);
 }

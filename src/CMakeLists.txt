@@ -1,7 +1,8 @@
 find_package(Threads REQUIRED)
 
+# All but the GPU's code, of which there are three builds: CUDA, none, and the tests' emulation.
 add_library(
-  maskwise STATIC
+  maskwise_common OBJECT
   attention.cpp
   check.cpp
   base/parallel.cpp
@@ -27,38 +28,40 @@ add_library(
   mask/division.cpp
   mask/float_layers.cpp
   mask/index_array.cpp
+  mask/inventory.cpp
   mask/mask.cpp
   mask/planner.cpp
   mask/predicate.cpp
   mask/select.cpp
   mask/sequences.cpp
-  mask/smallest_shape.cpp
   mask/span_algebra.cpp
   mask/sparse_array.cpp
   mask/terms.cpp
   plan/expand.cpp
   plan/key_sets.cpp
+  plan/pictures.cpp
   report/report.cpp
   report/structure.cpp)
-add_library(maskwise::maskwise ALIAS maskwise)
-target_compile_features(maskwise PUBLIC cxx_std_20)
-target_include_directories(maskwise PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
-target_link_libraries(maskwise PRIVATE Threads::Threads)
 
 # Only explicit fma calls may fuse, so that both passes round each score alike.
-set(common_flags $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-Wall -Wextra -ffp-contract=off>)
-target_compile_options(maskwise PRIVATE ${common_flags})
+add_library(maskwise_internals INTERFACE)
+target_include_directories(maskwise_internals INTERFACE . ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(
+  maskwise_internals
+  INTERFACE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall -Wextra -ffp-contract=off>)
+target_link_libraries(maskwise_common PRIVATE maskwise_internals)
+set(objects $<TARGET_OBJECTS:maskwise_common>)
 
 # The linker keeps the first copy of an inline function that it meets, so these come in order of
 # what they need, and never under link-time optimisation.
 function(add_kernels set)
   string(TOUPPER ${set} upper)
   add_library(maskwise_${set} OBJECT cpu/kernels/kernels.cpp)
-  target_include_directories(maskwise_${set} PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(maskwise_${set} PRIVATE maskwise_internals)
   target_compile_definitions(maskwise_${set} PRIVATE MASKWISE_FOR_${upper})
-  target_compile_options(maskwise_${set} PRIVATE ${common_flags} ${ARGN})
+  target_compile_options(maskwise_${set} PRIVATE ${ARGN})
   set_target_properties(maskwise_${set} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
-  target_sources(maskwise PRIVATE $<TARGET_OBJECTS:maskwise_${set}>)
+  set(objects ${objects} $<TARGET_OBJECTS:maskwise_${set}> PARENT_SCOPE)
 endfunction()
 
 add_kernels(scalar)
@@ -72,5 +75,51 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   endif()
   add_kernels(avx2 ${avx2_flags})
   add_kernels(avx512 ${avx512_flags})
-  target_compile_definitions(maskwise PRIVATE MASKWISE_X86_KERNELS)
+  target_compile_definitions(maskwise_common PRIVATE MASKWISE_X86_KERNELS)
 endif()
+
+# What the host does for a GPU.
+add_library(
+  maskwise_gpu OBJECT EXCLUDE_FROM_ALL
+  base/gpu/stream.cpp
+  cuda/choice.cpp
+  cuda/explain.cpp
+  cuda/passes.cpp
+  mask/gpu/compiler.cpp
+  mask/gpu/planner.cpp
+  plan/gpu/transfer.cpp)
+target_link_libraries(maskwise_gpu PRIVATE maskwise_internals)
+
+set_property(GLOBAL PROPERTY maskwise_objects ${objects})
+
+# A whole library, from the common objects and these sources.
+function(add_maskwise name)
+  get_property(objects GLOBAL PROPERTY maskwise_objects)
+  add_library(${name} STATIC ${objects} ${ARGN})
+  target_compile_features(${name} PUBLIC cxx_std_20)
+  target_include_directories(${name} PUBLIC ${maskwise_SOURCE_DIR}/include)
+  target_link_libraries(${name} PRIVATE $<BUILD_INTERFACE:maskwise_internals> Threads::Threads)
+endfunction()
+
+include(cuda/toolkit.cmake)
+if(CMAKE_CUDA_COMPILER_LOADED AND MASKWISE_CUDA)
+  add_maskwise(
+    maskwise
+    $<TARGET_OBJECTS:maskwise_gpu>
+    base/gpu/copies.cu
+    base/gpu/driver.cpp
+    cuda/kernels/plain_backward.cu
+    cuda/kernels/plain_forward.cu
+    cuda/kernels/preparation.cu
+    cuda/kernels/row_passes.cu
+    cuda/kernels/tensor_backward.cu
+    cuda/kernels/tensor_forward.cu
+    mask/gpu/scanning.cu
+    mask/gpu/sorting.cu
+    mask/gpu/summary.cu
+    plan/gpu/words.cu)
+  use_cuda(maskwise)
+else()
+  add_maskwise(maskwise cuda/absent.cpp)
+endif()
+add_library(maskwise::maskwise ALIAS maskwise)

@@ -4,6 +4,8 @@
 #include "base/error.h"
 #include "check.h"
 #include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "mask/gpu/planner.h"
 #include "mask/planner.h"
 #include "plan/expand.h"
 #include "report/report.h"
@@ -27,9 +29,11 @@ auto needing_memory(const char* purpose, const Shape& shape, const Step& step) {
 
 Plan make_plan(const MaskOrPlan& mask, const Shape& shape, const detail::Tensor& call_bias,
                bool owns_biases, const Runtime& runtime) {
+  detail::check_mask(mask, shape, runtime);
+  const detail::PlanRequest request{shape, call_bias, owns_biases, runtime,
+                                    detail::cpu::scanner(runtime)};
   return needing_memory("the plan", shape, [&] {
-    return detail::make_plan(
-        mask, {shape, call_bias, owns_biases, runtime, detail::cpu::scanner(runtime)});
+    return runtime.gpu ? detail::gpu::make_plan(mask, request) : detail::make_plan(mask, request);
   });
 }
 
@@ -53,7 +57,22 @@ Plan make_plan(const MaskOrPlan& mask, const Shape& shape, const detail::Tensor&
 }
 
 void log(const char* pass, const Problem& problem, const Runtime& runtime) {
-  if (runtime.log) detail::log_once(pass, problem, detail::cpu::survey(problem, runtime));
+  if (!runtime.log) return;
+  if (runtime.gpu) {
+    detail::log_once(pass, problem, detail::gpu::kernel_family(problem, *runtime.gpu));
+  } else {
+    detail::log_once(pass, problem, detail::cpu::survey(problem, runtime));
+  }
+}
+
+Explanation explanation_of(const Problem& problem, detail::Survey survey) {
+  const detail::Workload& workload = survey.workload;
+  return {workload.kernel,
+          workload.visible,
+          workload.tiled + workload.listed,
+          detail::describe(problem, workload),
+          problem.shape,
+          std::move(survey.pictures)};
 }
 
 }  // namespace
@@ -65,7 +84,10 @@ Plan plan(const Mask& mask, const Shape& shape, const Runtime& runtime) {
 }
 
 DenseMask to_dense(const Plan& plan) {
-  return needing_memory("a dense mask", plan.shape(), [&] { return detail::expand(plan.data()); });
+  return needing_memory("a dense mask", plan.shape(), [&] {
+    const detail::PlanData& data = plan.data();
+    return data.gpu ? detail::expand(detail::gpu::host_copy(data)) : detail::expand(data);
+  });
 }
 
 Plan forward(const Inputs& inputs, const MaskOrPlan& mask, const Options& options,
@@ -74,8 +96,10 @@ Plan forward(const Inputs& inputs, const MaskOrPlan& mask, const Options& option
   const detail::ForwardTensors tensors = detail::check_outputs(problem, options.layout, outputs);
   Plan plan = attach_plan(problem, mask, options.runtime);
   log("forward", problem, options.runtime);
-  needing_memory("the forward pass", problem.shape,
-                 [&] { detail::cpu::forward(problem, tensors, options.runtime); });
+  needing_memory("the forward pass", problem.shape, [&] {
+    options.runtime.gpu ? detail::gpu::forward(problem, tensors, *options.runtime.gpu)
+                        : detail::cpu::forward(problem, tensors, options.runtime);
+  });
   return plan;
 }
 
@@ -86,21 +110,25 @@ void backward(const Inputs& inputs, const MaskOrPlan& mask, const Options& optio
       detail::check_gradients(problem, inputs, options.layout, upstream, gradients);
   const Plan plan = attach_plan(problem, mask, options.runtime, true);
   log("backward", problem, options.runtime);
-  needing_memory("the backward pass", problem.shape,
-                 [&] { detail::cpu::backward(problem, tensors, options.runtime); });
+  needing_memory("the backward pass", problem.shape, [&] {
+    options.runtime.gpu ? detail::gpu::backward(problem, tensors, *options.runtime.gpu)
+                        : detail::cpu::backward(problem, tensors, options.runtime);
+  });
 }
 
 Explanation explain(const Inputs& inputs, const MaskOrPlan& mask, const Options& options) {
   Problem problem = detail::check_inputs(inputs, options);
   const Plan plan = attach_plan(problem, mask, options.runtime);
   return needing_memory("the schedule", problem.shape, [&] {
-    const detail::Workload workload = detail::cpu::survey(problem, options.runtime);
-    return Explanation{workload.kernel,
-                       workload.visible,
-                       workload.tiled + workload.listed,
-                       detail::describe(problem, workload),
-                       problem.shape,
-                       detail::cpu::draw(problem, options.runtime)};
+    const Runtime& runtime = options.runtime;
+    if (!runtime.gpu) {
+      return explanation_of(
+          problem, {detail::cpu::survey(problem, runtime), detail::cpu::draw(problem, runtime)});
+    }
+    const detail::PlanData shown = detail::gpu::host_copy(plan.data());
+    detail::Survey survey = detail::gpu::survey(problem, shown, *runtime.gpu);
+    problem.plan = &shown;
+    return explanation_of(problem, std::move(survey));
   });
 }
 

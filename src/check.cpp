@@ -6,6 +6,8 @@
 #include <limits>
 
 #include "base/error.h"
+#include "mask/inventory.h"
+#include "plan/gpu/plan_view.h"
 
 namespace maskwise::detail {
 namespace {
@@ -31,6 +33,22 @@ const LayoutInfo& info(Layout layout) {
       {"thd", "(tokens, heads, head size)", 3, {-1, 1, 0, 2}},
   }};
   return kLayouts.at(static_cast<std::size_t>(layout));
+}
+
+int device_of(const Runtime& runtime) { return runtime.gpu ? runtime.gpu->device : kHost; }
+
+void expect_device(int device, int expected, const char* argument) {
+  if (device == expected) return;
+  fail("attention: ", argument, " is on ", device_text(device), ", but the call runs on ",
+       device_text(expected), "; expected one device.");
+}
+
+using Named = std::pair<const char*, std::optional<ConstView>>;
+
+void expect_devices(int expected, std::initializer_list<Named> views) {
+  for (const auto& [argument, view] : views) {
+    if (view) expect_device(view->device, expected, argument);
+  }
 }
 
 Tensor in_layout(const ConstView& view, Layout layout, const char* argument) {
@@ -105,6 +123,7 @@ void read_seed(const ConstView& view, Problem& problem) {
   if (view.device == kHost) {
     std::memcpy(&problem.seed, view.data, sizeof problem.seed);
   } else {
+    expect_device(view.device, problem.device, "seed");
     problem.seed_halves = static_cast<const std::uint32_t*>(view.data);
   }
 }
@@ -189,8 +208,30 @@ void check_runtime(const Runtime& runtime) {
   if (runtime.threads < 1) fail("runtime: threads is ", runtime.threads, "; expected 1 or more.");
 }
 
+void check_mask(const MaskOrPlan& mask, const Shape& shape, const Runtime& runtime) {
+  const auto* given = std::get_if<Plan>(&mask);
+  if (given != nullptr && given->shape() != shape) {
+    fail("attention: the plan was built for (batch, heads, queries, keys) = ",
+         shape_text(given->shape()), ", but this call has ", shape_text(shape),
+         ". Build a plan for these inputs, or pass the mask itself.");
+  }
+  std::optional<int> gpu;
+  if (given == nullptr) {
+    gpu = inventory_of(std::get<Mask>(mask)).gpu;
+  } else if (given->data().gpu) {
+    gpu = given->data().gpu->device;
+  }
+  if (gpu) expect_device(*gpu, device_of(runtime), given != nullptr ? "the plan" : "the mask");
+}
+
 Problem check_inputs(const Inputs& inputs, const Options& options) {
   Problem problem;
+  problem.device = device_of(options.runtime);
+  expect_devices(problem.device, {{"q", inputs.q},
+                                  {"k", inputs.k},
+                                  {"v", inputs.v},
+                                  {"bias", inputs.bias},
+                                  {"sinks", inputs.sinks}});
   expect_float(inputs.q, "q");
   if (inputs.k.dtype != inputs.q.dtype || inputs.v.dtype != inputs.q.dtype) {
     fail("attention: q, k and v have dtypes ", name(inputs.q.dtype), ", ", name(inputs.k.dtype),
@@ -226,6 +267,8 @@ Problem check_inputs(const Inputs& inputs, const Options& options) {
 }
 
 ForwardTensors check_outputs(const Problem& problem, Layout layout, const Outputs& outputs) {
+  expect_devices(problem.device,
+                 {{"out", outputs.out}, {"lse", outputs.lse}, {"statistics", outputs.statistics}});
   ForwardTensors tensors;
   tensors.out = writable(check_per_token(outputs.out, problem, layout,
                                          rows_with(problem, problem.value_size()), "out"),
@@ -241,6 +284,15 @@ ForwardTensors check_outputs(const Problem& problem, Layout layout, const Output
 
 BackwardTensors check_gradients(const Problem& problem, const Inputs& inputs, Layout layout,
                                 const Upstream& upstream, const Gradients& gradients) {
+  expect_devices(problem.device, {{"out", upstream.out},
+                                  {"statistics", upstream.statistics},
+                                  {"out's gradient", upstream.out_gradient},
+                                  {"lse's gradient", upstream.lse_gradient},
+                                  {"q's gradient", gradients.q},
+                                  {"k's gradient", gradients.k},
+                                  {"v's gradient", gradients.v},
+                                  {"the gradient of bias", gradients.bias},
+                                  {"the gradient of sinks", gradients.sinks}});
   BackwardTensors tensors;
   const Sizes out = rows_with(problem, problem.value_size());
   tensors.out = check_per_token(upstream.out, problem, layout, out, "out");

@@ -9,6 +9,9 @@ namespace maskwise::detail {
 
 void check_shape(const Shape& shape);
 void check_runtime(const Runtime& runtime);
+/// Of a plan, its shape and device; of a mask, the device of its arrays, which may also be the
+/// host.
+void check_mask(const MaskOrPlan& mask, const Shape& shape, const Runtime& runtime);
 
 /// The result has no plan yet, and the call's bias, if any, is its only one.
 Problem check_inputs(const Inputs& inputs, const Options& options);

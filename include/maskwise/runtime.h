@@ -21,6 +21,9 @@ std::vector<InstructionSet> available_instruction_sets();
 /// The fastest available set that the environment variable MASKWISE_ISA allows.
 InstructionSet default_instruction_set();
 
+/// What the CUDA kernels were compiled for, such as "80 90"; empty in a build without them.
+std::string_view cuda_architectures();
+
 /// OMP_NUM_THREADS if it is set, and otherwise the CPUs that this process may run on.
 int default_threads();
 

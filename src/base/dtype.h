@@ -17,13 +17,15 @@ struct BFloat16 {
   std::uint16_t bits;
 
   BFloat16() = default;
-  explicit BFloat16(float value) {
+  constexpr explicit BFloat16(float value) {
     const auto word = std::bit_cast<std::uint32_t>(value);
     const bool is_nan = (word & 0x7fffffffU) > 0x7f800000U;
     const std::uint32_t to_even = 0x7fffU + ((word >> 16U) & 1U);
     bits = static_cast<std::uint16_t>(is_nan ? 0x7fc0U : (word + to_even) >> 16U);
   }
-  explicit operator float() const { return std::bit_cast<float>(std::uint32_t{bits} << 16U); }
+  constexpr explicit operator float() const {
+    return std::bit_cast<float>(std::uint32_t{bits} << 16U);
+  }
 };
 
 // Neither conversion passes through a denormal float, which the kernels flush to zero.
@@ -31,7 +33,7 @@ struct Float16 {
   std::uint16_t bits;
 
   Float16() = default;
-  explicit Float16(float value) {
+  constexpr explicit Float16(float value) {
     const auto word = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t size = word & 0x7fffffffU;
     std::uint32_t half = 0;
@@ -44,7 +46,7 @@ struct Float16 {
     }
     bits = static_cast<std::uint16_t>(half | ((word >> 16U) & 0x8000U));
   }
-  explicit operator float() const {
+  constexpr explicit operator float() const {
     const std::uint32_t size = bits & 0x7fffU;
     std::uint32_t word = (size << 13U) + (size >= 0x7c00U ? 2 * kBiasGap : kBiasGap);
     if (size < 0x400U) word = std::bit_cast<std::uint32_t>(static_cast<float>(size) * 0x1p-24F);
@@ -58,7 +60,7 @@ struct Float16 {
 /// Converts between float types. A finite double stays finite as a float, so that a float64 bias of
 /// its lowest value is still a bias.
 template <class To, class From>
-To convert(From value) {
+constexpr To convert(From value) {
   if constexpr (std::is_same_v<To, From>) {
     return value;
   } else if constexpr (std::is_same_v<From, double>) {
@@ -81,7 +83,7 @@ constexpr DType sum_type(DType dtype) {
 
 /// Calls `function` with a value of the C++ type of a float dtype.
 template <class Function>
-decltype(auto) with_float_type(DType dtype, Function&& function) {
+constexpr decltype(auto) with_float_type(DType dtype, Function&& function) {
   if (dtype == DType::kFloat32) return function(float{});
   if (dtype == DType::kBFloat16) return function(BFloat16{});
   if (dtype == DType::kFloat16) return function(Float16{});
@@ -90,7 +92,7 @@ decltype(auto) with_float_type(DType dtype, Function&& function) {
 
 /// Calls `function` with a value of the C++ type of an integer dtype; bool is a byte.
 template <class Function>
-decltype(auto) with_integer_type(DType dtype, Function&& function) {
+constexpr decltype(auto) with_integer_type(DType dtype, Function&& function) {
   if (dtype == DType::kInt8) return function(std::int8_t{});
   if (dtype == DType::kInt16) return function(std::int16_t{});
   if (dtype == DType::kUInt16) return function(std::uint16_t{});
@@ -101,7 +103,7 @@ decltype(auto) with_integer_type(DType dtype, Function&& function) {
   return function(std::uint8_t{});
 }
 
-inline std::int64_t size_of(DType dtype) {
+constexpr std::int64_t size_of(DType dtype) {
   const auto size = [](auto value) -> std::int64_t { return sizeof(value); };
   return is_float(dtype) ? with_float_type(dtype, size) : with_integer_type(dtype, size);
 }

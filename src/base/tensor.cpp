@@ -71,6 +71,8 @@ Tensor over_scores(const ConstView& view, const Shape& scores, std::string_view 
   return tensor;
 }
 
+std::string device_text(int device) { return device == kHost ? "the CPU" : text("cuda:", device); }
+
 std::string shape_text(const ConstView& view) {
   std::string result = "(";
   for (int axis = 0; axis < view.rank; ++axis) {

@@ -9,8 +9,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "base/dtype.h"
+#include "base/host_device.h"
 #include "base/range.h"
 
 namespace maskwise::detail {
@@ -22,20 +24,35 @@ struct Row {
   Index size = 0;
   Index stride = 0;
 
-  Row part(Range range) const {
+  constexpr Row part(Range range) const {
     return {data + (range.begin * stride), dtype, range.size(), stride};
   }
 
   template <class Element>
-  Element& at(Index index) const {
+  MASKWISE_HOST_DEVICE Element& at(Index index) const {
     return *reinterpret_cast<Element*>(data + (index * stride));
   }
 
   /// An entry of any float type, as a T.
   template <class T>
-  T get(Index index) const {
+  MASKWISE_HOST_DEVICE T get(Index index) const {
     return with_float_type(dtype,
                            [&]<class Stored>(Stored) { return convert<T>(at<Stored>(index)); });
+  }
+
+  template <class T>
+  MASKWISE_HOST_DEVICE void set(Index index, T value) const {
+    with_float_type(dtype,
+                    [&]<class Stored>(Stored) { at<Stored>(index) = convert<Stored>(value); });
+  }
+
+  /// An entry of any integer type. Unsigned values past the largest Index saturate.
+  MASKWISE_HOST_DEVICE Index integer(Index index) const {
+    return with_integer_type(dtype, [&]<class Stored>(Stored) {
+      const Stored value = at<Stored>(index);
+      constexpr Index kLargest = std::numeric_limits<Index>::max();
+      return std::cmp_greater(value, kLargest) ? kLargest : static_cast<Index>(value);
+    });
   }
 };
 
@@ -51,10 +68,10 @@ struct Tensor {
   std::array<Index, 4> shape{};
   std::array<Index, 4> strides{};
 
-  explicit operator bool() const { return data != nullptr; }
-  Index elements() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
+  constexpr explicit operator bool() const { return data != nullptr; }
+  constexpr Index elements() const { return shape[0] * shape[1] * shape[2] * shape[3]; }
 
-  Row row(Index batch, Index head, Index token) const {
+  constexpr Row row(Index batch, Index head, Index token) const {
     return {data + (batch * strides[0]) + (head * strides[1]) + (token * strides[2]), dtype,
             shape[3], strides[3]};
   }
@@ -79,6 +96,7 @@ void check_broadcast(const ConstView& view, const Shape& scores, std::string_vie
 /// Checks that a mask or bias broadcasts to the scores. Expanded axes of the result have size 1.
 Tensor over_scores(const ConstView& view, const Shape& scores, std::string_view argument);
 
+std::string device_text(int device);
 std::string shape_text(const ConstView& view);
 std::string shape_text(const Shape& shape);
 

@@ -6,9 +6,6 @@
 namespace maskwise::detail::cpu {
 namespace {
 
-constexpr Index kMostCells = 384;
-constexpr Index kMostPictures = 4;
-
 Costs costs_on(const Runtime& runtime, const Problem& problem) {
   return costs_of(problem, kernels_for(runtime.instruction_set).passes(problem.q.dtype));
 }
@@ -26,45 +23,18 @@ std::span<const Run> runs_of_row(const Slice& slice, Index row) {
   return slice.runs_of(*strip);
 }
 
-Picture draw_head(const Problem& problem, const Schedule& schedule, Index batch, Index head) {
-  const PlanData& plan = *problem.plan;
-  const Index rows = std::min(problem.shape.queries, kMostCells);
-  const Index columns = std::min(problem.shape.keys, kMostCells);
-  Picture picture{batch, head, rows, columns, {}, {}};
-  for (Index row = 0; row < rows; ++row) {
-    const RowId id{batch, head, ((2 * row) + 1) * problem.shape.queries / (2 * rows)};
-    std::span<const Run> runs =
-        runs_of_row(schedule.slice(batch, head / problem.group()), RowOrder(problem).row(id));
-    for (Index column = 0; column < columns; ++column) {
-      const Range keys{column * problem.shape.keys / columns,
-                       (column + 1) * problem.shape.keys / columns};
-      Index visible = 0;
-      for (const Span& span : plan.rows[plan.rows.index(id)]) {
-        const Range both = overlap(span.keys(), keys);
-        if (!both.empty()) visible += plan.sets.count(make_span(both, span.set));
-      }
-      while (!runs.empty() && runs.front().end <= keys.begin) runs = runs.subspan(1);
-      const bool is_worked_on = !runs.empty() && runs.front().begin < keys.end;
-      picture.treatment.push_back(is_worked_on ? treatment_of(runs.front().kind)
-                                               : Treatment::kSkipped);
-      picture.visible.push_back(static_cast<std::uint8_t>(divide_up(255 * visible, keys.size())));
-    }
-  }
-  return picture;
-}
-
 }  // namespace
 
 std::vector<Picture> draw(const Problem& problem, const Runtime& runtime) {
-  if (!has_pairs(problem.shape)) return {};
   const Schedule schedule(problem, costs_on(runtime, problem), runtime);
-  const auto [batches, heads, queries] = problem.plan->rows.shape;
-  const Index shown_heads = std::min(heads, batches > 1 ? 2 : kMostPictures);
-  std::vector<Picture> pictures;
-  for (Index index = 0; index < std::min(batches * shown_heads, kMostPictures); ++index) {
-    pictures.push_back(draw_head(problem, schedule, index / shown_heads, index % shown_heads));
-  }
-  return pictures;
+  return detail::draw(*problem.plan, [&](RowId id, Range keys) {
+    const std::span<const Run> runs =
+        runs_of_row(schedule.slice(id.batch, id.head / problem.group()), RowOrder(problem).row(id));
+    const auto run =
+        std::ranges::partition_point(runs, [&](const Run& each) { return each.end <= keys.begin; });
+    return run != runs.end() && run->begin < keys.end ? treatment_of(run->kind)
+                                                      : Treatment::kSkipped;
+  });
 }
 
 Workload survey(const Problem& problem, const Runtime& runtime) {
@@ -83,10 +53,10 @@ Workload survey(const Problem& problem, const Runtime& runtime) {
   const double pairs =
       std::max(1.0, static_cast<double>(std::ssize(schedule.slices()) * RowOrder(problem).rows()) *
                         static_cast<double>(problem.shape.keys));
-  std::string path = tiled > 0 || listed == 0 ? "tiled" : "";
-  if (listed > 0) path += tiled > 0 ? "+sparse" : "sparse";
-  return {text("cpu ", name(runtime.instruction_set), " ", path), visible / pairs, tiled / pairs,
-          listed / pairs, costs.tile_pair / costs.scattered_pair};
+  Workload workload{"", visible / pairs, tiled / pairs, listed / pairs,
+                    costs.tile_pair / costs.scattered_pair};
+  workload.kernel = text("cpu ", name(runtime.instruction_set), " ", workload.path());
+  return workload;
 }
 
 }  // namespace maskwise::detail::cpu

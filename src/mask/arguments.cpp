@@ -49,17 +49,23 @@ void check_prefix_entries(const IndexArray& lengths) {
   }
 }
 
-void reject_index(const Select& select, RowId row, Index column, Index keys) {
-  const std::array place = {row.batch, row.head, row.query, column};
-  std::string subscript;
-  for (const Index index : std::span(place).last(select.indices.rank)) {
-    subscript += text(subscript.empty() ? "" : ", ", index);
-  }
-  const Row entries = align_right(select.indices).row(row.batch, row.head, row.query);
-  const std::string value = with_integer_type(
-      entries.dtype, [&]<class Stored>(Stored) { return text(+entries.at<Stored>(column)); });
-  fail("select: indices[", subscript, "] is ", value, ", but there are ", keys,
-       " keys. Expected an index below that, or -1 for a blank.");
+void check_index_entries(const Select& select, const Tensor& indices, Index keys) {
+  const RowGrid grid = grid_of(indices);
+  with_integer_type(indices.dtype, [&]<class Stored>(Stored) {
+    for (RowId id{}; id.batch < grid.shape[0] && indices.elements() > 0; grid.advance(id)) {
+      const Row row = indices.row(id.batch, id.head, id.query);
+      for (Index column = 0; column < row.size; ++column) {
+        if (std::cmp_less(row.at<Stored>(column), keys)) continue;
+        const std::array place = {id.batch, id.head, id.query, column};
+        std::string subscript;
+        for (const Index index : std::span(place).last(select.indices.rank)) {
+          subscript += text(subscript.empty() ? "" : ", ", index);
+        }
+        fail("select: indices[", subscript, "] is ", +row.at<Stored>(column), ", but there are ",
+             keys, " keys. Expected an index below that, or -1 for a blank.");
+      }
+    }
+  });
 }
 
 }  // namespace maskwise::detail

@@ -17,7 +17,7 @@ Tensor slopes_of(const Alibi& alibi, const Shape& shape, bool is_alone);
 
 void check_prefix_entries(const IndexArray& lengths);
 
-/// Throws for an index that is `keys` or more.
-[[noreturn]] void reject_index(const Select& select, RowId row, Index column, Index keys);
+/// Throws for the first index that is `keys` or more. `indices` is what `indices_of` gave.
+void check_index_entries(const Select& select, const Tensor& indices, Index keys);
 
 }  // namespace maskwise::detail

@@ -14,15 +14,6 @@ namespace maskwise::detail {
 
 ConstView view_of(const Indices& indices);
 
-/// One integer of a row. Unsigned values past the largest Index saturate.
-inline Index integer_at(const Row& row, Index index) {
-  return with_integer_type(row.dtype, [&]<class Stored>(Stored) {
-    const Stored value = row.at<Stored>(index);
-    constexpr Index kLargest = std::numeric_limits<Index>::max();
-    return std::cmp_greater(value, kLargest) ? kLargest : static_cast<Index>(value);
-  });
-}
-
 /// An index argument as one list for each batch row, or one list for all.
 class IndexArray {
  public:
@@ -38,9 +29,7 @@ class IndexArray {
   const Tensor& tensor() const { return tensor_; }
   int device() const { return view_.device; }
   Index size() const { return tensor_.shape[3]; }
-  Index at(Index batch, Index index = 0) const {
-    return integer_at(tensor_.row(batch, 0, 0), index);
-  }
+  Index at(Index batch, Index index = 0) const { return tensor_.row(batch, 0, 0).integer(index); }
 
   /// Throws "mask: argument[entry] is value" and then `complaint`.
   template <class... Parts>

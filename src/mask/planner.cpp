@@ -1,7 +1,6 @@
 // Evaluates a mask for every row that can differ from the others.
 #include "mask/planner.h"
 
-#include "base/error.h"
 #include "mask/float_layers.h"
 #include "mask/sparse_array.h"
 #include "mask/terms.h"
@@ -94,11 +93,6 @@ void add_call_bias(const PlanData& base, const PlanRequest& request, PlanData& p
 
 Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
   const auto* given = std::get_if<Plan>(&mask);
-  if (given != nullptr && given->shape() != request.shape) {
-    fail("attention: the plan was built for (batch, heads, queries, keys) = ",
-         shape_text(given->shape()), ", but this call has ", shape_text(request.shape),
-         ". Build a plan for these inputs, or pass the mask itself.");
-  }
   if (given != nullptr && !(request.call_bias && has_pairs(request.shape))) return *given;
 
   auto plan = std::make_shared<PlanData>();

@@ -16,7 +16,7 @@ struct PlanRequest {
   const Scanner& scanner;
 };
 
-/// A plan is checked against the shape, and returned as it is unless there is a bias to add.
+/// A plan is returned as it is unless there is a bias to add.
 Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request);
 
 }  // namespace maskwise::detail

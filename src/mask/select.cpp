@@ -20,7 +20,7 @@ RowTable scan_selection(const Select& select, const Planning& planning) {
         const Stored key = row.at<Stored>(column);
         const bool is_past = std::cmp_greater_equal(key, key_count);
         if (is_past && !planning.runtime.clamps_indices)
-          reject_index(select, id, column, key_count);
+          check_index_entries(select, indices, key_count);
         if (std::cmp_less(key, 0) || key_count == 0) continue;
         use(is_past ? static_cast<Key>(key_count - 1) : static_cast<Key>(key));
       }

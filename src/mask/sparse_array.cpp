@@ -44,7 +44,7 @@ class Entries {
   Key key(Index entry) const { return static_cast<Key>(coordinate(3, entry)); }
   double value(Index entry) const {
     return is_float(values_.dtype) ? values_.get<double>(entry)
-                                   : static_cast<double>(integer_at(values_, entry));
+                                   : static_cast<double>(values_.integer(entry));
   }
 
  private:
@@ -59,7 +59,7 @@ class Entries {
 
   Index coordinate(Index axis, Index entry) const {
     if (axis < kMaxRank - rank_) return 0;
-    const Index index = integer_at(coordinates_[axis], entry);
+    const Index index = coordinates_[axis].integer(entry);
     if (index < 0 || index >= shape_[axis]) {
       fail("attention: entry ", entry, " of the sparse mask has index ", index, " on axis ",
            axis - (kMaxRank - rank_), ", whose size is ", shape_[axis], ".");

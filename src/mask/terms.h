@@ -27,8 +27,8 @@ struct Axes {
   }
 };
 
-inline Axes axes_of(const RowTable& table) {
-  return {table.shape[0] > 1, table.shape[1] > 1, table.shape[2] > 1};
+inline Axes axes_of(const RowGrid& grid) {
+  return {grid.shape[0] > 1, grid.shape[1] > 1, grid.shape[2] > 1};
 }
 
 class Term {

@@ -1,6 +1,7 @@
 // Stores sets of keys, and reads spans out as bits or as lists.
 #include "plan/key_sets.h"
 
+#include <array>
 #include <bit>
 #include <limits>
 #include <new>
@@ -175,6 +176,48 @@ Span KeySets::tighten(Span span) const {
     });
   }
   return make_span(found, count == found.size() ? kSolid : span.set);
+}
+
+void append_bits(std::span<const Word> bits, Index first_key, KeySets& sets,
+                 std::vector<Span>& spans) {
+  // An edge is a key whose bit differs from the one before it.
+  std::array<Index, 2 * kMaxSolidSpans> edges{};
+  std::size_t count = 0;
+  Word outside = 0;  // The word that would hold no edge.
+  for (Index word = 0; word < std::ssize(bits); ++word) {
+    if (bits[word] == outside) continue;
+    for (Word rest = bits[word] ^ ((bits[word] << 1U) | (outside & 1U)); rest != 0;
+         rest &= rest - 1) {
+      if (count == edges.size()) {
+        Index last = std::ssize(bits) - 1;
+        while (bits[last] == 0) --last;
+        const Index end = first_key + ((last + 1) * kWordBits) - std::countl_zero(bits[last]);
+        spans.push_back(make_span({edges[0], end}, sets.add_bits(bits, first_key)));
+        return;
+      }
+      edges[count++] = first_key + (word * kWordBits) + std::countr_zero(rest);
+    }
+    outside = count % 2 == 1 ? ~Word{0} : 0;
+  }
+  if (count % 2 == 1) edges[count++] = first_key + (std::ssize(bits) * kWordBits);
+  for (std::size_t edge = 0; edge < count; edge += 2) {
+    spans.push_back(make_span({edges[edge], edges[edge + 1]}));
+  }
+}
+
+void append_list(std::span<const Key> keys, KeySets& sets, std::vector<Span>& spans) {
+  const Index before = std::ssize(spans);
+  for (const Key key : keys) {
+    if (std::ssize(spans) > before && spans.back().end == key) {
+      ++spans.back().end;
+    } else if (std::ssize(spans) - before < kMaxSolidSpans) {
+      spans.push_back({key, key + 1, kSolid});
+    } else {
+      spans.resize(before);
+      spans.push_back({keys.front(), keys.back() + 1, sets.add_list(keys)});
+      return;
+    }
+  }
 }
 
 }  // namespace maskwise::detail

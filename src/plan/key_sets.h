@@ -23,7 +23,7 @@ struct Span {
   Key end;
   SetId set;
 
-  Range keys() const { return {begin, end}; }
+  constexpr Range keys() const { return {begin, end}; }
   bool operator==(const Span&) const = default;
 };
 
@@ -105,5 +105,15 @@ class KeySets {
   std::vector<Word> bits_;
   std::vector<Key> lists_;
 };
+
+/// Keys in up to this many pieces are kept as solid spans, and keys in more as a set.
+inline constexpr Index kMaxSolidSpans = 4;
+
+/// Appends the spans of the keys `first_key + i` whose bit i is set.
+void append_bits(std::span<const Word> bits, Index first_key, KeySets& sets,
+                 std::vector<Span>& spans);
+
+/// Appends the spans of `keys`, which are sorted and distinct.
+void append_list(std::span<const Key> keys, KeySets& sets, std::vector<Span>& spans);
 
 }  // namespace maskwise::detail

@@ -30,15 +30,15 @@ struct RowId {
 struct RowGrid {
   std::array<Index, 3> shape{1, 1, 1};
 
-  Index rows() const { return shape[0] * shape[1] * shape[2]; }
+  constexpr Index rows() const { return shape[0] * shape[1] * shape[2]; }
 
-  Index index(RowId row) const {
+  constexpr Index index(RowId row) const {
     const Index batch = shape[0] == 1 ? 0 : row.batch;
     const Index head = shape[1] == 1 ? 0 : row.head;
     return (((batch * shape[1]) + head) * shape[2]) + (shape[2] == 1 ? 0 : row.query);
   }
 
-  RowId id(Index row) const {
+  constexpr RowId id(Index row) const {
     return {row / (shape[1] * shape[2]), row / shape[2] % shape[1], row % shape[2]};
   }
 
@@ -52,7 +52,7 @@ struct RowGrid {
   }
 };
 
-inline RowGrid grid_of(const Tensor& tensor) {
+constexpr RowGrid grid_of(const Tensor& tensor) {
   return {{tensor.shape[0], tensor.shape[1], tensor.shape[2]}};
 }
 
@@ -98,6 +98,8 @@ struct Slopes {
   std::vector<Index> anchors{};  // For each row of the grid.
 };
 
+struct GpuPlan;
+
 struct PlanData {
   Shape shape;
   RowTable rows;  // Every span begins and ends with a visible key.
@@ -109,6 +111,7 @@ struct PlanData {
   // Empty, or each token's position in a longer sequence, which dropout goes by.
   std::vector<Key> query_positions;
   std::vector<Key> key_positions;
+  std::shared_ptr<const GpuPlan> gpu;  // If not null, it stands for all but the shape.
 };
 
 }  // namespace maskwise::detail

@@ -11,6 +11,7 @@ namespace maskwise::detail {
 
 struct Problem {
   Shape shape;
+  int device = kHost;
   Index key_heads = 0;
   Tensor q, k, v;
   Tensor sinks;                // Optional; [1, 1, 1, H].

@@ -48,8 +48,11 @@ std::string reason_text(const Workload& workload) {
   const auto filled = [&] {
     return percent((workload.visible - workload.listed) / workload.tiled);
   };
-  const std::string rule = text("For scattered keys at this head size, the sparse row kernel wins ",
-                                "below about ", percent(workload.break_even), ".");
+  const std::string rule =
+      workload.break_even == 0
+          ? "The sparse row kernel is for many keys, scattered by an array."
+          : text("For scattered keys at this head size, the sparse row kernel wins ",
+                 "below about ", percent(workload.break_even), ".");
   if (workload.visible == 0) return "No pair is visible, so the result is zeros.";
   if (workload.listed == 0)
     return text("The tiles that it works on are ", filled(), " visible. ", rule);
@@ -59,6 +62,26 @@ std::string reason_text(const Workload& workload) {
   return text("Tiles that are ", filled(), " visible hold ",
               percent(1 - (workload.listed / workload.visible)),
               " of the visible pairs, and the rest lie too far apart. ", rule);
+}
+
+/// Calls that differ only in `details` are of one kind.
+void log_line(const char* pass, const Problem& problem, const std::string& kind,
+              const std::string& details) {
+  static std::mutex mutex;
+  static std::set<std::string> kinds;
+  const std::string settings = settings_text(problem) + kind;
+  const auto magnitude = [](Index size) {
+    return std::bit_width(static_cast<std::uint64_t>(size - 1));
+  };
+  const Shape& shape = problem.shape;
+  const Shape rough{static_cast<Index>(magnitude(shape.batch)), shape.heads,
+                    static_cast<Index>(magnitude(shape.queries)),
+                    static_cast<Index>(magnitude(shape.keys))};
+  const std::scoped_lock lock(mutex);
+  if (!kinds.insert(text(pass, shape_text(rough), settings)).second) return;
+  const std::string line =
+      text("maskwise: ", pass, " ", shape_text(shape), " ", settings, details, "\n");
+  std::fputs(line.c_str(), stderr);
 }
 
 }  // namespace
@@ -73,23 +96,14 @@ std::string describe(const Problem& problem, const Workload& workload) {
 }
 
 void log_once(const char* pass, const Problem& problem, const Workload& workload) {
-  static std::mutex mutex;
-  static std::set<std::string> kinds;
-  const std::string settings =
-      text(settings_text(problem), adds_bias(problem) ? ", bias" : "",
-           "; mask: ", structure_text(find_structure(*problem.plan), false), "; ", workload.kernel);
-  const auto magnitude = [](Index size) {
-    return std::bit_width(static_cast<std::uint64_t>(size - 1));
-  };
-  const Shape& shape = problem.shape;
-  const Shape rough{static_cast<Index>(magnitude(shape.batch)), shape.heads,
-                    static_cast<Index>(magnitude(shape.queries)),
-                    static_cast<Index>(magnitude(shape.keys))};
-  const std::scoped_lock lock(mutex);
-  if (!kinds.insert(text(pass, shape_text(rough), settings)).second) return;
-  const std::string line = text("maskwise: ", pass, " ", shape_text(shape), " ", settings, "; ",
-                                shares_text(workload), "\n");
-  std::fputs(line.c_str(), stderr);
+  log_line(pass, problem,
+           text(adds_bias(problem) ? ", bias" : "", "; mask: ",
+                structure_text(find_structure(*problem.plan), false), "; ", workload.kernel),
+           text("; ", shares_text(workload)));
+}
+
+void log_once(const char* pass, const Problem& problem, const std::string& kernel_family) {
+  log_line(pass, problem, text("; ", kernel_family), "");
 }
 
 }  // namespace detail

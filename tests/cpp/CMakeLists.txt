@@ -16,7 +16,7 @@ add_library(
   support/random_masks.cpp
   support/reference.cpp)
 target_include_directories(test_support PUBLIC .)
-target_link_libraries(test_support PUBLIC maskwise::maskwise Threads::Threads)
+target_link_libraries(test_support PUBLIC maskwise_emulated Threads::Threads)
 
 # Optimising GoogleTest's macros takes far longer than running them.
 function(add_test_program name)

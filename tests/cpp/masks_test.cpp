@@ -23,13 +23,13 @@ Index wrong_pairs(const DenseMask& dense, const Rule& rule, const Shape& shape) 
 }
 
 TEST_P(Masks, DeepExpressionsShowTheRightPairs) {
-  Random random(static_cast<std::uint64_t>(GetParam()));
+  Random random(GetParam().gpu ? 9 : static_cast<std::uint64_t>(GetParam().instruction_set));
   for (int round = 0; round < 60; ++round) {
     const Index queries = random.between(1, 40);
     const auto keys = random.pick<Index>({queries, random.between(1, 100), 600});
     const Shape shape{random.between(1, 2), random.between(1, 2), queries, keys};
     const MaskSpec spec = random_mask(random, shape, round % 4);
-    const Plan planned = plan(spec.mask(), shape, {.threads = 3, .instruction_set = GetParam()});
+    const Plan planned = plan(spec.mask(), shape, GetParam());
     EXPECT_EQ(wrong_pairs(to_dense(planned), spec.rule(shape), shape), 0)
         << "round " << round << ": " << spec.text();
   }

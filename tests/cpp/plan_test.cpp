@@ -90,7 +90,7 @@ TEST_P(Explain, CountsTheVisiblePairs) {
     Dimensions dimensions = random_dimensions(random);
     dimensions.head_size = dimensions.value_size = 4;
     Call call = random_call(random, dimensions, random_mask(random, dimensions.shape, 1));
-    call.options.runtime.instruction_set = GetParam();
+    call.options.runtime = GetParam();
     const std::vector<double> offsets = score_offsets(call);
     const auto hidden = static_cast<double>(std::ranges::count(offsets, -kInfinity));
     const Explanation explanation = explain(call.inputs(), call.mask(), call.options);
@@ -105,7 +105,9 @@ TEST_P(Explain, NamesTheKernelAndTheWorkThatIsSkipped) {
   const auto explained = [&](const Mask& mask) {
     return explain(call.inputs(), mask, call.options);
   };
-  const std::string device = "cpu " + std::string(name(GetParam()));
+  const std::string device = GetParam().gpu
+                                 ? "cuda emulated plain"
+                                 : "cpu " + std::string(name(GetParam().instruction_set));
   EXPECT_EQ(explained({}).kernel, device + " tiled");
   EXPECT_EQ(explained({}).computed, 1);
   EXPECT_LT(explained(causal()).computed, 0.6);

@@ -1,4 +1,5 @@
-// Random calls agree with float64 math, forward and backward, on every instruction set.
+// Random calls agree with float64 math, forward and backward, on every instruction set and on the
+// emulated GPU.
 #include <gtest/gtest.h>
 
 #include "support/executors.h"
@@ -14,18 +15,25 @@ void check(Random& random, Call call) {
   const Reference reference(call);
   SpawningExecutor spawning;
   BusyExecutor busy;
+  std::vector<Runtime> runtimes;
   for (const InstructionSet set : available_instruction_sets()) {
-    call.options.runtime = {
-        .threads = random.pick({1, 2, 3, 7}),
-        .executor = random.pick<Executor*>({nullptr, nullptr, &spawning, &busy}),
-        .instruction_set = set};
+    runtimes.push_back({.threads = random.pick({1, 2, 3, 7}),
+                        .executor = random.pick<Executor*>({nullptr, nullptr, &spawning, &busy}),
+                        .instruction_set = set});
+  }
+  runtimes.push_back(
+      {.gpu = Gpu{.device = random.pick({0, 3}), .deterministic = random.chance(0.3)}});
+  for (const Runtime& runtime : runtimes) {
+    call.options.runtime = runtime;
     MaskOrPlan mask = call.mask();
-    if (random.chance(0.3)) mask = plan(call.mask(), call.shape, call.options.runtime);
+    if (random.chance(0.3))
+      mask = plan(call.mask(), call.shape, random.pick({runtime, runtime, Runtime{}}));
     const Results results(call, &random);
     const Plan ran = forward(call.inputs(), mask, call.options, results.outputs(call));
     if (random.chance(0.6)) mask = ran;
     backward(call.inputs(), mask, call.options, results.upstream(call), results.gradients(call));
-    EXPECT_EQ(reference.mistakes(results), "") << describe(call);
+    EXPECT_EQ(reference.mistakes(results), "")
+        << describe(call) << (runtime.gpu ? " on the GPU" : "");
   }
 }
 

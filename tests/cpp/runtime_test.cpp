@@ -11,7 +11,7 @@ namespace maskwise::test {
 namespace {
 
 using Threads = EachSet;
-INSTANTIATE_TEST_SUITE_P(Sets, Threads, EachSet::sets(), EachSet::set_name);
+INSTANTIATE_TEST_SUITE_P(Sets, Threads, EachSet::cpu_sets(), EachSet::set_name);
 
 const std::array kOneHeadAndDecoding = {Dimensions{.shape = {1, 1, 512, 512}, .head_size = 16},
                                         Dimensions{.shape = {1, 1, 1, 16384}, .head_size = 16}};

@@ -25,11 +25,17 @@ Call::Call(const Dimensions& dimensions) : shape(dimensions.shape) {
   out_gradient = filled(shape.heads, shape.queries, dimensions.value_size);
 }
 
+View Call::placed(View view) const {
+  view.device = options.runtime.gpu ? options.runtime.gpu->device : kHost;
+  return view;
+}
+
 Inputs Call::inputs() const {
   const Layout layout = options.layout;
-  Inputs inputs{.q = q.view(layout), .k = k.view(layout), .v = v.view(layout)};
-  if (bias) inputs.bias = bias->short_view();
-  if (sinks) inputs.sinks = sinks->short_view(1);
+  Inputs inputs{
+      .q = placed(q.view(layout)), .k = placed(k.view(layout)), .v = placed(v.view(layout))};
+  if (bias) inputs.bias = placed(bias->short_view());
+  if (sinks) inputs.sinks = placed(sinks->short_view(1));
   return inputs;
 }
 
@@ -56,26 +62,27 @@ Results::Results(const Call& call, Random* random) {
 }
 
 Outputs Results::outputs(const Call& call) const {
-  return {.out = out.view(call.options.layout),
-          .lse = lse_view(lse, call.options.layout),
-          .statistics = statistics.view()};
+  return {.out = call.placed(out.view(call.options.layout)),
+          .lse = call.placed(lse_view(lse, call.options.layout)),
+          .statistics = call.placed(statistics.view())};
 }
 
 Upstream Results::upstream(const Call& call) const {
   const Layout layout = call.options.layout;
-  Upstream upstream{.out = out.view(layout),
-                    .statistics = statistics.view(),
-                    .out_gradient = call.out_gradient.view(layout)};
-  if (call.lse_gradient) upstream.lse_gradient = lse_view(*call.lse_gradient, layout);
+  Upstream upstream{.out = call.placed(out.view(layout)),
+                    .statistics = call.placed(statistics.view()),
+                    .out_gradient = call.placed(call.out_gradient.view(layout))};
+  if (call.lse_gradient) upstream.lse_gradient = call.placed(lse_view(*call.lse_gradient, layout));
   return upstream;
 }
 
 Gradients Results::gradients(const Call& call) const {
   const Layout layout = call.options.layout;
-  Gradients gradients{
-      .q = q_gradient.view(layout), .k = k_gradient.view(layout), .v = v_gradient.view(layout)};
-  if (call.bias) gradients.bias = bias_gradient.short_view();
-  if (call.sinks) gradients.sinks = sinks_gradient.short_view(1);
+  Gradients gradients{.q = call.placed(q_gradient.view(layout)),
+                      .k = call.placed(k_gradient.view(layout)),
+                      .v = call.placed(v_gradient.view(layout))};
+  if (call.bias) gradients.bias = call.placed(bias_gradient.short_view());
+  if (call.sinks) gradients.sinks = call.placed(sinks_gradient.short_view(1));
   return gradients;
 }
 

@@ -21,6 +21,8 @@ struct Call {
   explicit Call(const Dimensions& dimensions);
 
   DType sum_type() const { return q.dtype() == DType::kFloat64 ? q.dtype() : DType::kFloat32; }
+  /// The view, on the device that the call runs on. The emulated GPU shares the host's memory.
+  View placed(View view) const;
   Inputs inputs() const;
   /// `spec` joined with `float_mask`.
   Mask mask() const;

@@ -1,4 +1,5 @@
-// A fixture whose tests run once for each instruction set that this machine has.
+// A fixture whose tests run once for each instruction set that this machine has, and on the
+// emulated GPU.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -9,18 +10,31 @@
 
 namespace maskwise::test {
 
-class EachSet : public testing::TestWithParam<InstructionSet> {
+class EachSet : public testing::TestWithParam<Runtime> {
  public:
-  static auto sets() { return testing::ValuesIn(available_instruction_sets()); }
-  static std::string set_name(const testing::TestParamInfo<InstructionSet>& info) {
-    return std::string(name(info.param));
+  static auto cpu_sets() { return testing::ValuesIn(cpu_runtimes()); }
+  static auto sets() {
+    std::vector<Runtime> runtimes = cpu_runtimes();
+    runtimes.push_back({.gpu = Gpu{}});
+    return testing::ValuesIn(runtimes);
+  }
+  static std::string set_name(const testing::TestParamInfo<Runtime>& info) {
+    return std::string(info.param.gpu ? "gpu" : name(info.param.instruction_set));
   }
 
  protected:
   static Call make_call(const Dimensions& dimensions) {
     Call call(dimensions);
-    call.options.runtime.instruction_set = GetParam();
+    call.options.runtime = GetParam();
     return call;
+  }
+
+ private:
+  static std::vector<Runtime> cpu_runtimes() {
+    std::vector<Runtime> runtimes;
+    for (const InstructionSet set : available_instruction_sets())
+      runtimes.push_back({.threads = 3, .instruction_set = set});
+    return runtimes;
   }
 };
 

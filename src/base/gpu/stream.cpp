@@ -1,0 +1,76 @@
+// Takes device memory from the caller's allocator, and brings the host's arrays over.
+#include "base/gpu/stream.h"
+
+#include "base/gpu/driver.h"
+
+namespace maskwise::detail::gpu {
+namespace {
+
+constexpr Index kAlignment = 16;
+constexpr Index kMostWrittenBytes = Index{8} << 10;  // Past this, one copy beats the launches.
+
+}  // namespace
+
+Stream::Stream(const Gpu& gpu) : gpu_(gpu), previous_device_(driver::select_device(gpu.device)) {}
+
+Stream::~Stream() {
+  allocations_.clear();
+  driver::restore_device(previous_device_);
+}
+
+std::byte* Stream::take_bytes(Index bytes) {
+  if (bytes == 0) return nullptr;
+  if (bytes > std::ssize(spare_)) {
+    const std::size_t size = std::max<std::size_t>(bytes, driver::shared_allocation_bytes());
+    allocations_.push_back(gpu_.allocate ? gpu_.allocate(size) : driver::allocate(size, handle()));
+    spare_ = {static_cast<std::byte*>(allocations_.back().get()), size};
+  }
+  std::byte* taken = spare_.data();
+  spare_ = spare_.subspan(std::min(round_up(bytes, kAlignment), std::ssize(spare_)));
+  return taken;
+}
+
+Tensor Stream::take(DType dtype, const std::array<Index, 4>& shape, Index row_alignment) {
+  const Index row = round_up(shape[3] * size_of(dtype), row_alignment) / size_of(dtype);
+  Tensor tensor = row_major(nullptr, dtype, {shape[0], shape[1], shape[2], row});
+  tensor.data = take_bytes(tensor.elements() * size_of(dtype));
+  tensor.shape[3] = shape[3];
+  if (shape[3] == 1) tensor.strides[3] = 0;
+  return tensor;
+}
+
+Allocations Stream::release() {
+  spare_ = {};
+  return std::exchange(allocations_, {});
+}
+
+std::byte* Stream::upload_bytes(std::span<const std::byte> bytes) {
+  std::byte* to = take_bytes(std::ssize(bytes));
+  // A graph would read the host's memory again at each replay, when it is long gone.
+  if (std::ssize(bytes) <= kMostWrittenBytes || driver::is_capturing(handle())) {
+    write(to, bytes);
+  } else {
+    driver::copy_to_device(to, bytes.data(), bytes.size(), handle());
+  }
+  return to;
+}
+
+Tensor Stream::resident(const Tensor& tensor, int device) {
+  if (device != kHost || tensor.elements() == 0) return tensor;
+  Range extent{0, size_of(tensor.dtype)};
+  for (int axis = 0; axis < 4; ++axis) {
+    const Index reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
+    (reach < 0 ? extent.begin : extent.end) += reach;
+  }
+  Tensor copy = tensor;
+  copy.data = upload_bytes({tensor.data + extent.begin, tensor.data + extent.end}) - extent.begin;
+  return copy;
+}
+
+Tensor Stream::copy_of(const Tensor& from, Index row_alignment) {
+  const Tensor to = take(from.dtype, from.shape, row_alignment);
+  copy(from, to);
+  return to;
+}
+
+}  // namespace maskwise::detail::gpu

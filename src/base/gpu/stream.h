@@ -1,0 +1,64 @@
+// One call's use of a GPU: the order of its work, and its memory.
+#pragma once
+
+#include <maskwise/runtime.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/tensor.h"
+
+namespace maskwise::detail::gpu {
+
+using Allocations = std::vector<std::shared_ptr<void>>;
+
+/// The GPU is the thread's current device for as long as this lives.
+class Stream {
+ public:
+  explicit Stream(const Gpu& gpu);
+  ~Stream();
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+
+  int device() const { return gpu_.device; }
+  void* handle() const { return gpu_.stream; }
+
+  /// Memory of undefined content, aligned to 16 bytes.
+  template <class T>
+  T* take(Index count) {
+    return reinterpret_cast<T*>(take_bytes(count * Index{sizeof(T)}));
+  }
+
+  /// Row-major, but for rows that each begin at a multiple of `row_alignment` bytes.
+  Tensor take(DType dtype, const std::array<Index, 4>& shape, Index row_alignment = 1);
+
+  /// Hands over all memory taken so far, which would otherwise go with this object.
+  Allocations release();
+
+  /// Null if there are no values.
+  template <class T>
+  const T* upload(const std::vector<T>& values) {
+    return reinterpret_cast<const T*>(upload_bytes(std::as_bytes(std::span(values))));
+  }
+
+  /// The tensor itself if `device` is this one, or else a copy of the host's, with its strides.
+  Tensor resident(const Tensor& tensor, int device);
+
+  /// Converts between float types, and writes zeros if `from` is null.
+  void copy(const Tensor& from, const Tensor& to) const;
+  Tensor copy_of(const Tensor& from, Index row_alignment = 1);
+
+ private:
+  std::byte* take_bytes(Index bytes);
+  std::byte* upload_bytes(std::span<const std::byte> bytes);
+  /// Passes the bytes as kernels' arguments, which a CUDA graph keeps a copy of.
+  void write(std::byte* to, std::span<const std::byte> bytes) const;
+
+  const Gpu& gpu_;
+  int previous_device_;
+  Allocations allocations_;
+  std::span<std::byte> spare_;
+};
+
+}  // namespace maskwise::detail::gpu

@@ -1,0 +1,39 @@
+// Stands for the CUDA back end and planner in a build that has neither.
+#include "base/error.h"
+#include "cuda/backend.h"
+#include "mask/gpu/planner.h"
+
+namespace maskwise::detail::gpu {
+namespace {
+
+[[noreturn]] void refuse() {
+  fail(
+      "attention: the inputs are on a GPU, but this build of maskwise has no CUDA kernels. Put "
+      "nvcc ",
+      "on the PATH, and build it again with MASKWISE_CUDA=ON in the environment: for Python, by ",
+      "pip install --force-reinstall --no-deps --no-cache-dir and its source. Or move the inputs "
+      "to the CPU.");
+}
+
+}  // namespace
+
+Plan make_plan(const MaskOrPlan& /*mask*/, const PlanRequest& /*request*/) { refuse(); }
+void forward(const Problem& /*problem*/, const ForwardTensors& /*tensors*/, const Gpu& /*gpu*/) {
+  refuse();
+}
+void backward(const Problem& /*problem*/, const BackwardTensors& /*tensors*/, const Gpu& /*gpu*/) {
+  refuse();
+}
+std::string kernel_family(const Problem& /*problem*/, const Gpu& /*gpu*/) { refuse(); }
+PlanData host_copy(const PlanData& /*plan*/) { refuse(); }
+Survey survey(const Problem& /*problem*/, const PlanData& /*shown*/, const Gpu& /*gpu*/) {
+  refuse();
+}
+
+}  // namespace maskwise::detail::gpu
+
+namespace maskwise {
+
+std::string_view cuda_architectures() { return ""; }
+
+}  // namespace maskwise

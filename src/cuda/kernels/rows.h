@@ -1,0 +1,122 @@
+// What every kernel does with one query: its state, its dropout, its biases and its results.
+#pragma once
+
+#include "cuda/kernels.h"
+#include "plan/gpu/reading.h"
+
+namespace maskwise::detail::gpu {
+
+template <class T>
+MASKWISE_DEVICE T exp_of(T x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return quick_exp2(x * 1.44269504F);
+  } else {
+    return std::exp(x);
+  }
+}
+
+/// Leaves the fields of the backward pass as those of a row without weights.
+template <class T>
+MASKWISE_DEVICE RowState<T> state_of(const Call& call, RowId row) {
+  RowState<T> state{kInfinity<T>, 0, 0, 0, 0, {}};
+  if (row.query >= call.shape.queries) return state;
+  const PlanView& plan = call.plan;
+  if (call.drops) {
+    const std::uint32_t* halves = call.seed_halves;
+    const std::uint64_t seed =
+        halves != nullptr ? halves[0] | (std::uint64_t{halves[1]} << 32U) : call.seed;
+    state.hash =
+        hash_row(seed, id_of(row.batch, call.batch_ids), id_of(row.head, call.head_ids),
+                 plan.query_positions != nullptr ? plan.query_positions[row.query] : row.query);
+  }
+  if (plan.slopes) {
+    state.slope = plan.slopes.row(row.batch, row.head, 0).get<T>(0);
+    state.anchor = plan.anchors[plan.anchor_grid.index(row)];
+  }
+  return state;
+}
+
+template <class T>
+MASKWISE_DEVICE const RowState<T>* states_from(const Backward& pass, RowId row) {
+  return static_cast<const RowState<T>*>(pass.states) + pass.call.state_grid().index(row);
+}
+
+MASKWISE_DEVICE std::uint32_t hash_of_key(const PlanView& plan, Key key) {
+  if (plan.key_positions != nullptr) key = plan.key_positions[smaller(key, plan.keys - 1)];
+  return hash_key(static_cast<std::uint32_t>(key));
+}
+
+MASKWISE_DEVICE bool is_kept(const Call& call, RowHash row, std::uint32_t key_hash) {
+  return static_cast<std::int32_t>(hash_pair(row.offset, row.multiplier, key_hash)) >
+         static_cast<std::int32_t>(call.dropout_threshold);
+}
+
+/// Returns the capped score, and gives the cap's derivative there.
+template <class T>
+MASKWISE_DEVICE T cap_score(T score, T cap, T inverse_cap, T& slope) {
+  const T squashed = std::tanh(score * inverse_cap);
+  slope = 1 - (squashed * squashed);
+  return squashed * cap;
+}
+
+/// Calls `use(array)` for the arrays that are added to the scores of a block.
+template <class Use>
+MASKWISE_DEVICE void for_each_bias(const PlanView& plan, bool is_biased, const Use& use) {
+  const int floats = is_biased ? plan.formula.floats.count : 0;
+  MASKWISE_UNROLLED_BY(1)
+  for (int index = 0; index < floats + plan.biases.count; ++index) {
+    use(index < floats ? plan.formula.floats.items[index] : plan.biases.items[index - floats]);
+  }
+}
+
+template <class T>
+MASKWISE_DEVICE T listed_bias(const Listed& bias, RowId row, Key key) {
+  const Index number = bias.grid.index(row);
+  const Index end = bias.starts[number + 1];
+  const Index at = first_not_before(bias.starts[number], end,
+                                    [&](Index entry) { return bias.keys[entry] < key; });
+  return at < end && bias.keys[at] == key ? convert<T>(bias.values[at]) : 0;
+}
+
+MASKWISE_DEVICE BlockSummary block_at(const PlanView& plan, RowId row) {
+  return plan.blocks != nullptr ? plan.blocks[plan.block_of(row)]
+                                : BlockSummary{0, plan.keys, 1, false};
+}
+
+MASKWISE_DEVICE bool is_sparse(const Call& call, const BlockSummary& block) {
+  return block.density < call.sparse_below;
+}
+
+/// Joins the sink to a row's softmax, and returns the factor for its sums. One of the threads that
+/// share the row `writes` its statistics.
+template <class T>
+MASKWISE_DEVICE T finish_row(const Forward& pass, RowId row, T largest, T total, bool writes) {
+  const Call& call = pass.call;
+  const RowSummary summary = summary_of(call.plan, row);
+  auto factor = static_cast<T>(call.keep_scale);
+  if (summary.begin == summary.end) {
+    largest = 0;
+  } else if (call.sinks) {
+    const T sink = call.sinks.row(0, 0, 0).get<T>(row.head);
+    const T shrink = exp_of(largest - larger(largest, sink));
+    largest = larger(largest, sink);
+    total = (total * shrink) + exp_of(sink - largest);
+    factor *= shrink;
+  }
+  if (writes && pass.lse)
+    pass.lse.row(row.batch, row.head, row.query).at<T>(0) = largest + std::log(total);
+  if (writes && pass.statistics) {
+    const Row statistics = pass.statistics.row(row.batch, row.head, row.query);
+    statistics.at<T>(0) = largest;
+    statistics.at<T>(1) = total;
+  }
+  return total == 0 ? 0 : factor / total;
+}
+
+/// Calls `use` with a value of the type that a call's sums are kept in.
+template <class Use>
+void with_sum_type(DType dtype, const Use& use) {
+  dtype == DType::kFloat64 ? use(0.0) : use(0.0F);
+}
+
+}  // namespace maskwise::detail::gpu
