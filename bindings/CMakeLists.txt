@@ -5,7 +5,7 @@ execute_process(
   OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS encoder.cpp module.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS encoder.cpp module.cpp partition.cpp)
 target_link_libraries(_core PRIVATE maskwise::maskwise)
 install(TARGETS _core LIBRARY DESTINATION maskwise COMPONENT python)
 

@@ -13,6 +13,7 @@
 
 #include "casters.h"
 #include "encoder.h"
+#include "partition.h"
 #include "runtime.h"
 
 namespace maskwise::python {
@@ -185,6 +186,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);  // Autograd graphs may hold plans until the process ends.
   maskwise::python::bind_masks(module);
   maskwise::python::bind_plans(module);
+  maskwise::python::bind_partition(module);
   maskwise::python::bind_attention(module);
   maskwise::python::bind_explain(module);
   maskwise::python::bind_encoder(module);

@@ -37,6 +37,9 @@ add_library(
   mask/span_algebra.cpp
   mask/sparse_array.cpp
   mask/terms.cpp
+  partition/fingerprint.cpp
+  partition/restricted.cpp
+  partition/survey.cpp
   plan/expand.cpp
   plan/key_sets.cpp
   plan/pictures.cpp

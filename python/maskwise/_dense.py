@@ -1,4 +1,4 @@
-"""Writes a mask out pair by pair."""
+"""Plans a mask when there are no inputs to give its shape, and writes it out pair by pair."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,31 +15,44 @@ from ._threads import OWN_THREADS
 def to_dense(
     mask: Mask, query_length: int, key_length: int, batch: int | None, heads: int | None
 ) -> NDArray[np.bool_]:
-    lengths = _size(query_length, "query_length"), _size(key_length, "key_length")
+    return plan_alone(mask, query_length, key_length, batch, heads, "to_dense")[0].to_dense()
+
+
+def plan_alone(
+    mask: Mask,
+    query_length: int,
+    key_length: int,
+    batch: int | None,
+    heads: int | None,
+    caller: str,
+) -> tuple[_core.Plan, tuple[int, int, int, int]]:
+    """Returns the plan and its shape. Missing sizes are the least that the mask allows."""
+    lengths = _size(query_length, "query_length", caller), _size(key_length, "key_length", caller)
     native, _held = lower(mask, None)
     implied = _core.smallest_shape(native, *lengths)
     sizes = []
     for axis, (given, argument) in enumerate(((batch, "batch"), (heads, "heads"))):
         if given is None and implied[axis] == 1:
             for predicate in filter(callable, mask._arrays):
-                _refuse_if_read(predicate, axis, argument)
-        sizes.append(implied[axis] if given is None else _size(given, argument))
-    return _core.plan(native, (sizes[0], sizes[1], *lengths), OWN_THREADS).to_dense()
+                _refuse_if_read(predicate, axis, argument, caller)
+        sizes.append(implied[axis] if given is None else _size(given, argument, caller))
+    shape = (sizes[0], sizes[1], *lengths)
+    return _core.plan(native, shape, OWN_THREADS), shape
 
 
-def _size(value: int, argument: str) -> int:
-    size = read_integer(value, f"to_dense: {argument}")
+def _size(value: int, argument: str, caller: str) -> int:
+    size = read_integer(value, f"{caller}: {argument}")
     if not 0 <= size < 2**63:
-        raise ValueError(f"to_dense: {argument} is {size}; expected a size, 0 or more.")
+        raise ValueError(f"{caller}: {argument} is {size}; expected a size, 0 or more.")
     return size
 
 
-def _refuse_if_read(predicate: Array, axis: int, argument: str) -> None:
+def _refuse_if_read(predicate: Array, axis: int, argument: str, caller: str) -> None:
     """A predicate that ignores an index gives an answer that is broadcast along its axis."""
     indices = [np.zeros(2 if other == axis else 1, np.int64) for other in range(4)]
     _, _, _, strides, _ = describe(find_evaluator(predicate)(predicate, indices), "the answer")
     if strides[axis] != 0:
         raise ValueError(
-            f"to_dense: the predicate reads its {'bh'[axis]} index, and nothing in the mask says "
+            f"{caller}: the predicate reads its {'bh'[axis]} index, and nothing in the mask says "
             f"how far that runs. Pass {argument}=."
         )

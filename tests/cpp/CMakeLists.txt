@@ -26,7 +26,7 @@ function(add_test_program name)
 endfunction()
 
 add_test_program(interface_tests edge_rules_test.cpp errors_test.cpp masks_test.cpp plan_test.cpp
-                 properties_test.cpp runtime_test.cpp)
+                 partition_test.cpp properties_test.cpp runtime_test.cpp)
 set(shards 4)
 foreach(shard RANGE 1 ${shards})
   math(EXPR index "${shard} - 1")

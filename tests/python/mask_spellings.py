@@ -1,5 +1,7 @@
 """The ways to write one mask down. Each takes a bool array of 2 or 4 axes, and returns a Spec."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -16,12 +18,13 @@ def as_indices(shown):
 
 
 def as_predicate(shown):
-    def look_up(*indices):
-        table = torch.tensor(shown) if torch.is_tensor(indices[-1]) else shown
-        own = indices[4 - shown.ndim :]
-        return table[tuple(index % size for index, size in zip(own, shown.shape, strict=True))]
+    return Predicate(partial(_look_up, shown))  # Unlike a closure, it can be sent to a rank.
 
-    return Predicate(look_up)
+
+def _look_up(shown, *indices):
+    table = torch.tensor(shown) if torch.is_tensor(indices[-1]) else shown
+    own = indices[4 - shown.ndim :]
+    return table[tuple(index % size for index, size in zip(own, shown.shape, strict=True))]
 
 
 def as_sparse(shown):
