@@ -7,6 +7,22 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS encoder.cpp module.cpp partition.cpp)
 target_link_libraries(_core PRIVATE maskwise::maskwise)
+
+# JAX support needs only jaxlib's headers. Importing jaxlib to find them would load XLA.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('jaxlib').origin)"
+  OUTPUT_VARIABLE jaxlib_init
+  OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(jaxlib_init)
+  file(TO_CMAKE_PATH "${jaxlib_init}" jaxlib_init)
+  cmake_path(GET jaxlib_init PARENT_PATH jaxlib)
+  target_sources(_core PRIVATE xla.cpp xla_mask.cpp)
+  target_include_directories(_core SYSTEM PRIVATE ${jaxlib}/include)
+  target_compile_definitions(_core PRIVATE MASKWISE_XLA)
+else()
+  message(STATUS "jaxlib is not installed, so this build has no JAX support")
+endif()
+
 install(TARGETS _core LIBRARY DESTINATION maskwise COMPONENT python)
 
 # The same module with an emulated GPU, which `pytest --emulate-gpu` loads in its place.

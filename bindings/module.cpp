@@ -15,6 +15,7 @@
 #include "encoder.h"
 #include "partition.h"
 #include "runtime.h"
+#include "xla.h"
 
 namespace maskwise::python {
 namespace {
@@ -191,4 +192,7 @@ NB_MODULE(_core, module) {
   maskwise::python::bind_explain(module);
   maskwise::python::bind_encoder(module);
   maskwise::python::bind_machine(module);
+#ifdef MASKWISE_XLA
+  maskwise::python::bind_xla(module);
+#endif
 }

@@ -2,6 +2,7 @@
 
 from ._attention import attention
 from ._explain import Explanation, explain
+from ._mask_types import MaskType, from_mask_type
 from ._masks import (
     Mask,
     causal,
@@ -21,12 +22,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Explanation",
     "Mask",
+    "MaskType",
     "Plan",
     "attention",
     "causal",
     "dense",
     "documents",
     "explain",
+    "from_mask_type",
     "padding",
     "plan",
     "predicate",

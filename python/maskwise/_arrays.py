@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = Any
-"""A NumPy array or a PyTorch tensor; for masks and indices, also whatever NumPy can read."""
+"""A NumPy, PyTorch or JAX array; for masks and indices, also whatever NumPy can read."""
 
 Descriptor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], object]
 """Address, index in DTYPES, shape, strides in elements, and the object that owns the memory."""
@@ -27,17 +27,33 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_jax(value: object) -> bool:
+    """Whether this is a JAX array, or a tracer that stands for one."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
+def is_tracer(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.core.Tracer)
+
+
 def is_plain_tensor(value: Array) -> bool:
     """Whether this is a strided PyTorch tensor, and of no subclass."""
     torch = sys.modules.get("torch")
     return torch is not None and type(value) is torch.Tensor and value.layout is torch.strided
 
 
+def is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 def as_traceable(value: Array) -> Array:
     """Under torch.compile, which can't follow `to_numpy`, turns lists and arrays into tensors."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_dynamo_compiling() or is_tensor(value):
+    if not is_compiling() or is_tensor(value):
         return value
+    torch = sys.modules["torch"]
     if isinstance(value, np.ndarray):
         return torch.as_tensor(value)
     return torch.tensor(value, device="cpu") if isinstance(value, list | tuple | int) else value

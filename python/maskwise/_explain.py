@@ -7,7 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from . import _core
-from ._arrays import Array, describe, describe_optional
+from ._arrays import Array, describe, describe_optional, is_jax
 from ._masks import Mask
 from ._options import read_options, read_seed
 from ._plan import Plan, lower_argument
@@ -55,7 +55,7 @@ def explain(
     bias: Array | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | Array | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
     layout: str = "bhsd",
@@ -63,7 +63,7 @@ def explain(
 ) -> Explanation:
     """Takes the arguments of `attention`, and says which kernel would run, on how many pairs."""
     options = read_options(layout, scale, softcap, dropout)
-    if seed is not None:
+    if seed is not None and not is_jax(seed):
         read_seed(seed)
     inputs = (
         describe(q, "q"),

@@ -7,9 +7,10 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arrays import Array, as_traceable, is_plain_tensor, is_tensor, to_numpy
+from ._arrays import Array, as_traceable, is_compiling, is_jax, is_plain_tensor, is_tensor, to_numpy
 from ._options import read_integer
 from ._predicates import Predicate
+from ._pytrees import register_pytree
 from ._sparse import is_sparse
 
 Align: TypeAlias = Literal["top_left", "bottom_right"]
@@ -53,6 +54,11 @@ class Mask:
         self._steps = _steps
         self._numbers = _numbers
         self._arrays = _arrays
+        if not is_compiling():
+            register_pytree(Mask)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mask, (self._steps, self._numbers, self._arrays)
 
     def to_dense(
         self,
@@ -191,7 +197,7 @@ def dense(array: Array) -> Mask:
     if is_sparse(array):
         return Mask("sparse", (), (array,))
     array = as_traceable(array)
-    if not is_tensor(array):
+    if not (is_tensor(array) or is_jax(array)):
         converted = to_numpy(array, "mask")
         if converted.dtype.kind in "OUS":
             advice = " Wrap a function in predicate()." if callable(array) else ""
@@ -213,9 +219,9 @@ def select(indices: Array) -> Mask:
 def predicate(fn: Predicate) -> Mask:
     """Query ``i`` of head ``h`` in batch row ``b`` sees key ``j`` when ``fn(b, h, i, j)`` is true.
 
-    With tensors as inputs, ``fn`` runs under ``torch.vmap``, as a FlexAttention ``mask_mod`` does.
-    With NumPy inputs it gets index arrays that broadcast against each other. It is evaluated in
-    strips, in every call that plans the mask.
+    With tensors as inputs, ``fn`` runs under ``torch.vmap``, as a FlexAttention ``mask_mod`` does,
+    and with JAX arrays under ``jax.vmap``. With NumPy inputs it gets index arrays that broadcast
+    against each other. It is evaluated in strips, in every call that plans the mask.
     """
     if not callable(fn):
         raise TypeError(f"predicate: fn is a {type(fn).__name__}; expected fn(b, h, i, j).")
@@ -263,9 +269,9 @@ def _indices(value: Array | None, argument: str) -> Array | None:
     if is_tensor(value):
         is_integer = not (value.is_floating_point() or value.is_complex())
     else:
-        value = to_numpy(value, argument)
+        value = value if is_jax(value) else to_numpy(value, argument)
         if value.size == 0:  # NumPy reads an empty list as floats.
-            return value.astype(np.int64)
+            return np.zeros(value.shape, np.int64)
         is_integer = value.dtype.kind in "iub"
     if not is_integer:
         raise TypeError(f"{argument} has dtype {value.dtype}; expected integers.")

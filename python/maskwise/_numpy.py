@@ -48,5 +48,5 @@ def _input(value: Array, argument: str) -> Array:
         raise TypeError(f"{argument} is a PyTorch tensor but q is not; expected one kind of array.")
     if not isinstance(value, np.ndarray | list | tuple):
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise TypeError(f"{argument} is a {kind}; expected a NumPy array or a PyTorch tensor.")
+        raise TypeError(f"{argument} is a {kind}; expected a NumPy, PyTorch or JAX array.")
     return to_numpy(value, argument)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._arrays import Array, is_tensor, to_numpy
+from ._arrays import Array, is_jax, is_tensor, to_numpy
 from ._lowering import NO_MASK, Lowered, lower
 from ._masks import Mask, as_mask
 from ._options import read_layout, row_shape
@@ -63,6 +63,10 @@ def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd")
         import maskwise.torch._attend as adapter
 
         return adapter.plan(mask, q, k, layout)
+    if is_jax(q) or is_jax(k):
+        from .jax._plans import plan as plan_arrays
+
+        return plan_arrays(mask, q, k, layout)
     return make_plan(mask, q, k, layout, q)
 
 

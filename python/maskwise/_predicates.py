@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ._arrays import Array, is_tensor
+from ._arrays import Array, is_jax, is_tensor
 
 Predicate: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 Evaluator: TypeAlias = Callable[[Predicate, Sequence[Array]], Array]
 """Takes a NumPy vector of indices for each axis, and answers for all their combinations."""
 
-_USAGE = "such as `lambda b, h, i, j: (j <= i) & (i - j < 8)`"
+USAGE = "such as `lambda b, h, i, j: (j <= i) & (i - j < 8)`"
 # What NumPy and PyTorch say when Python asks an array whether it is true.
 _BRANCHING = ("truth value of an array", "data-dependent control flow")
 # What PyTorch says when NumPy reads a tensor under vmap.
@@ -37,17 +37,19 @@ def find_evaluator(predicate: Predicate) -> Evaluator:
 def with_numpy(predicate: Predicate, indices: Sequence[Array]) -> Array:
     shape = tuple(len(axis) for axis in indices)
     answer = _call(predicate, np.ix_(*indices))
-    if not (is_tensor(answer) or isinstance(answer, np.ndarray | np.generic | bool)):
-        raise _not_boolean(_kind(answer))
+    if not (
+        is_tensor(answer) or is_jax(answer) or isinstance(answer, np.ndarray | np.generic | bool)
+    ):
+        raise not_boolean(_kind(answer))
     answer = np.asarray(answer)
     if answer.dtype != np.bool_:
-        raise _not_boolean(f"an array of {answer.dtype}")
+        raise not_boolean(f"an array of {answer.dtype}")
     if answer.ndim not in (0, 4) or any(
         size not in (1, wanted) for size, wanted in zip(answer.shape, shape, strict=False)
     ):
         raise ValueError(
             f"predicate: fn returned shape {answer.shape} for indices that broadcast to {shape}. "
-            f"Expected one answer for each pair, from elementwise operations {_USAGE}; "
+            f"Expected one answer for each pair, from elementwise operations {USAGE}; "
             "index tables as table[b, i]."
         )
     return np.broadcast_to(answer, shape)
@@ -62,13 +64,13 @@ def with_tensors(predicate: Predicate, indices: Sequence[Array]) -> Array:
         if isinstance(answer, bool | np.bool_):
             return torch.tensor(bool(answer), device="cpu")
         if not is_tensor(answer):
-            raise _not_boolean(_kind(answer))
+            raise not_boolean(_kind(answer))
         if answer.dtype != torch.bool:
-            raise _not_boolean(f"a tensor of {answer.dtype}")
+            raise not_boolean(f"a tensor of {answer.dtype}")
         if answer.dim() > 0:
             raise ValueError(
                 f"predicate: fn returned shape {tuple(answer.shape)} for one pair. Expected one "
-                f"answer, from elementwise operations {_USAGE}."
+                f"answer, from elementwise operations {USAGE}."
             )
         return answer
 
@@ -92,7 +94,7 @@ def _call(predicate: Predicate, indices: Sequence[Array]) -> Any:
             raise
         raise TypeError(
             "predicate: fn branches on its indices, but it gets many at once. In place of if, and, "
-            f"or and not, use &, | and ~, {_USAGE}."
+            f"or and not, use &, | and ~, {USAGE}."
         ) from error
 
 
@@ -100,8 +102,8 @@ def _kind(answer: object) -> str:
     return "None" if answer is None else f"a {type(answer).__name__}"
 
 
-def _not_boolean(what: str) -> TypeError:
+def not_boolean(what: str) -> TypeError:
     return TypeError(
-        f"predicate: fn returned {what}; expected booleans. Return a comparison, {_USAGE}. "
+        f"predicate: fn returned {what}; expected booleans. Return a comparison, {USAGE}. "
         "Numbers to add to the scores go in bias."
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import __version__, _core
 
-FRAMEWORKS = ("numpy", "torch", "transformers")
+FRAMEWORKS = ("numpy", "torch", "transformers", "jax")
 
 
 def run() -> None:

@@ -7,6 +7,7 @@ from .goals import (
     Contender,
     ExtraMemory,
     Faster,
+    JaxCase,
     Overhead,
     Pass,
     PeakShare,
@@ -145,4 +146,9 @@ CASES: tuple[Case, ...] = (
         growth=12,
         summary="planning windowed documents",
     ),
+)
+CASES += tuple(
+    JaxCase(case, within=1.1, faster=10)
+    for case in CASES
+    if isinstance(case, AttentionCase) and case.name in ("packed", "ragged-window")
 )

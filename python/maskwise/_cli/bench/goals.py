@@ -106,4 +106,27 @@ class PlanCase:
     summary: str = ""
 
 
-Case: TypeAlias = AttentionCase | PlanCase
+@dataclass(frozen=True)
+class JaxCase:
+    """An attention case from JAX."""
+
+    attention: AttentionCase
+    within: float
+    """The most that our time may be, over ours from PyTorch."""
+    faster: float
+    """The least that the time of ``jax.nn.dot_product_attention`` over ours may be."""
+
+    @property
+    def summary(self) -> str:
+        return f"as {self.attention.name}, jitted in JAX"
+
+    @property
+    def name(self) -> str:
+        return "jax-" + self.attention.name.removeprefix("ragged-")
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.attention.shape
+
+
+Case: TypeAlias = AttentionCase | PlanCase | JaxCase

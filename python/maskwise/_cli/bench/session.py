@@ -8,7 +8,8 @@ from ... import __version__, _core
 from ..errors import CommandError
 from ..info import cpu_model
 from .attention_rows import attention_rows
-from .goals import Case, PlanCase
+from .goals import Case, JaxCase, PlanCase
+from .jax_rows import jax_rows
 from .plan_rows import plan_rows
 from .settings import Settings
 from .table import HEADER, LEGEND
@@ -28,11 +29,12 @@ def run_cases(cases: Sequence[Case], settings: Settings) -> None:
     print(f"{LEGEND}\n\n{HEADER}", flush=True)
     verdicts = []
     for case in cases:
-        rows = (
-            plan_rows(case, settings)
-            if isinstance(case, PlanCase)
-            else attention_rows(case, settings)
-        )
+        if isinstance(case, PlanCase):
+            rows = plan_rows(case, settings)
+        elif isinstance(case, JaxCase):
+            rows = jax_rows(case, settings)
+        else:
+            rows = attention_rows(case, settings)
         for row in rows:
             print(row, flush=True)
             if row.figure is not None and row.figure.is_met is not None:
