@@ -67,17 +67,18 @@ class Request:
 
     def to_array(self) -> Tensor:
         """``[B, 1, queries, keys]``, evaluated by Transformers on the device."""
-        shown: Tensor = masking_utils.sdpa_mask(
+        shown = masking_utils.sdpa_mask(
             batch_size=self.batch,
             q_length=self.queries,
             kv_length=self.keys,
-            q_offset=self.query_offset,
+            q_offset=self.query_offset,  # type: ignore[arg-type]
             kv_offset=self.key_offset,
             mask_function=self.function,
             allow_is_causal_skip=False,
             use_vmap=self.needs_vmap,
             device=self.device,
         )
+        assert shown is not None
         if self.ids is not None:
             shown = shown & (self.ids[:, None, :, None] == self.key_ids(self.ids)[:, None, None, :])
         return shown if self.padding is None else shown & self.padding[:, None, None, :]

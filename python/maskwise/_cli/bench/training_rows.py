@@ -1,6 +1,6 @@
 """Times a training step on padded rows and on a packed one, and measures its memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -80,8 +80,9 @@ def _time_steps(case: TrainingCase, settings: Settings) -> dict[str, float]:
         raise CommandError(f"{case.name}: maskwise and SDPA differ by {difference:.1e}.")
     del ours, theirs
     training.model.train()
-    steps: dict[str, Callable[[], None]] = {x: partial(training.step, x) for x in CONTENDERS}
-    return fastest({name: timed(step) for name, step in steps.items()}, settings.seconds)
+    timers = {name: timed(partial(training.step, name)) for name in CONTENDERS}
+    padded = timers.pop(PADDED)  # It is the slowest by far, and has no target: one run will do.
+    return {**fastest(timers, settings.seconds), PADDED: padded()}
 
 
 def _peak_memory(case: TrainingCase, settings: Settings, contender: str) -> int:
