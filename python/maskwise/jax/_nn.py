@@ -67,7 +67,7 @@ def dot_product_attention(
     lse = jax.lax.stop_gradient(lse).swapaxes(1, 2)
     is_empty = lse == -jnp.inf
     if query_lengths is not None:
-        is_empty &= (jnp.arange(q.shape[1]) < query_lengths[:, None])[:, :, None]
+        is_empty &= (jnp.arange(q.shape[1])[None] < query_lengths[:, None])[:, :, None]
     out = fill_empty_rows(out, v, is_empty).reshape(*query.shape[:-1], v.shape[-1])
     if not return_residual:
         return out
