@@ -48,6 +48,8 @@ def _jax_calls(workload: Workload, which: Pass, dtype: str) -> dict[str, Callabl
     """Each is jitted, has its mask as an argument, and gets inputs in its own layout."""
     import jax
 
+    import maskwise.jax  # noqa: F401  Masks that were made before `import jax` become pytrees.
+
     def run(attend: Any, mask: Any, q: Any, k: Any, v: Any, upstream: Any) -> list[Any]:
         if which is Pass.FORWARD:
             return [attend(q, k, v, mask=mask)]
