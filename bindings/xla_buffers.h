@@ -21,9 +21,9 @@ inline DType dtype_of(const xla::ffi::AnyBuffer& buffer) {
   using enum xla::ffi::DataType;
   // In the order of DType.
   constexpr std::array kTypes = {PRED, S8, U8, S16, U16, S32, U32, S64, U64, F16, BF16, F32, F64};
-  const auto found = std::ranges::find(kTypes, buffer.element_type());
-  if (found == kTypes.end()) throw std::invalid_argument("attention: an array's dtype is unknown.");
-  return static_cast<DType>(found - kTypes.begin());
+  const auto code = std::ranges::find(kTypes, buffer.element_type()) - kTypes.begin();
+  if (code == std::ssize(kTypes)) throw std::invalid_argument("attention: unknown dtype.");
+  return static_cast<DType>(code);
 }
 
 class BufferReader {
