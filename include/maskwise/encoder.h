@@ -13,7 +13,7 @@
 namespace maskwise {
 
 // Weights and hidden states are float32, bfloat16 or float16, in any mixture and with any strides.
-// All arithmetic is in float32.
+// Weights need not be aligned. All arithmetic is in float32.
 
 struct Linear {
   ConstView weight;                 ///< [outputs, inputs]

@@ -63,7 +63,7 @@ struct Projection {
   TokenLanes output;
   bool adds = false;
   std::optional<Activation> activation{};
-  TokenRows copy{};  // If it has offsets, the output is written here too.
+  TokenRows copy{};  // If it has offsets, the output also goes here, as dense floats.
 };
 
 /// Some outputs of a projection for some tokens, over some of its inputs.

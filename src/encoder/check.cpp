@@ -17,6 +17,8 @@ struct Name {
   Index index = -1;
   const char* member = "";
   const char* part = "";
+
+  bool is_weight() const { return *member != '\0'; }
 };
 
 std::ostream& operator<<(std::ostream& stream, const Name& name) {
@@ -28,7 +30,10 @@ std::ostream& operator<<(std::ostream& stream, const Name& name) {
 void check_rank(const ConstView& array, int rank, const Name& name) {
   if (array.rank != rank)
     fail("encode: ", name, " has ", array.rank, " axes; expected ", rank, ".");
-  check_view(array, name.argument);
+  if (array.device != kHost) fail("encode: ", name, " is on a GPU; expected ordinary memory.");
+  ConstView checked = array;
+  if (name.is_weight()) checked.dtype = DType::kUInt8;  // Any address will do.
+  check_view(checked, name.argument);
 }
 
 void check_sizes(const ConstView& array, std::initializer_list<Index> shape, const Name& name) {
@@ -103,6 +108,7 @@ void check_attention(const EncoderInputs& inputs, Index heads, Index attention_w
     }
   }
   if (inputs.bias) {
+    check_rank(*inputs.bias, inputs.bias->rank, {"bias"});
     over_scores(*inputs.bias, {batch, heads, length, length}, "bias");
     if (!is_float(inputs.bias->dtype)) {
       fail("encode: bias has dtype ", name(inputs.bias->dtype), "; expected a float type.");
@@ -121,6 +127,7 @@ void check_attention(const EncoderInputs& inputs, Index heads, Index attention_w
 std::vector<Layer> check_call(std::span<const EncoderLayer> layers, const EncoderInputs& inputs,
                               const EncoderOptions& options, std::span<const View> outputs) {
   check_runtime(options.runtime);
+  if (options.runtime.gpu) fail("encode: runtime names a GPU, but encode runs on the CPU only.");
   if (outputs.empty() || outputs.size() > layers.size()) {
     fail("encode: there are ", outputs.size(), " outputs for ", layers.size(),
          " layers; expected at least one, and at most one for each layer.");

@@ -40,20 +40,24 @@ class LinearKernel {
   }
 
   LinearKernel(const LinearPart& part, Matrix<float> converted)
-      : part_(part), projection_(*part.projection), weights_(converted) {
+      : part_(part),
+        projection_(*part.projection),
+        weights_{reinterpret_cast<UnalignedFloat*>(converted.data), converted.stride} {
     const Weights& weights = *projection_.weights;
     const Row row = first_row(part);
     const Index count = part.outputs.size();
     const Index stride = weights.matrix.strides[2];
     if (row.dtype == DType::kFloat32 && row.stride == sizeof(float) && count == kOutputs) {
-      weights_ = {reinterpret_cast<float*>(row.data), stride / Index{sizeof(float)}};
+      weights_ = {reinterpret_cast<UnalignedFloat*>(row.data), stride / Index{sizeof(float)}};
     } else {
-      load_rows(row, count, stride, converted);
+      for (Index index = 0; index < count; ++index) {
+        load_weights({row.data + (index * stride), row.dtype, row.size, row.stride},
+                     converted[index]);
+      }
       for (Index rest = count; rest < kOutputs; ++rest) clear(converted[rest], row.size);
     }
-    if (weights.bias.data == nullptr || part.inputs.begin > 0) return;
-    for (Index index = 0; index < count; ++index) {
-      bias_[index] = weights.bias.get<float>(part.outputs.begin + index);
+    if (weights.bias.data != nullptr && part.inputs.begin == 0) {
+      load_weights(weights.bias.part(part.outputs), bias_);
     }
   }
 
@@ -71,6 +75,7 @@ class LinearKernel {
     for (Index token = part_.tokens.begin; token < part_.tokens.end; token += kPanelTokens) {
       const Matrix<float> input = panel_at(projection_.input, token).from(part_.inputs.begin);
       const Matrix<float> output = panel_at(projection_.output, token).from(part_.outputs.begin);
+      if (is_finished && projection_.copy.offsets != nullptr) prefetch_copy(token);
       with_vectors_of(input,
                       [&]<int kVectors>() { multiply<kVectors>(input.data, output.data, coming); });
       coming.first += steps * coming.step;
@@ -94,7 +99,7 @@ class LinearKernel {
       MASKWISE_UNROLL
       for (V& sum : row) sum = V(0);
     }
-    const Matrix<float> weights = weights_;
+    const Matrix<UnalignedFloat> weights = weights_;
     const Matrix<float> panel{input, kStride};
     Index done = 0;
     for (; done + kStep <= depth; done += kStep, coming.first += coming.step) {
@@ -117,6 +122,19 @@ class LinearKernel {
     }
   }
 
+  /// The rows that a group is copied to lie far apart. Each of its tiles asks for a few of them.
+  void prefetch_copy(Index first_token) const {
+    constexpr Index kTiles = kCopiedOutputs / kOutputs;
+    const Index within = part_.outputs.begin % kCopiedOutputs;
+    const Index first = part_.outputs.begin - within;
+    const Index end = std::min(first + kCopiedOutputs, projection_.output.features);
+    const Index last_token = std::min(first_token + kPanelTokens, part_.tokens.end);
+    for (Index token = first_token + (within / kOutputs); token < last_token; token += kTiles) {
+      const auto* row = reinterpret_cast<const float*>(projection_.copy[token].data);
+      for (Index output = first; output < end; output += kStep) prefetch(row + output);
+    }
+  }
+
   void copy_finished_group() const {
     const Index end = part_.outputs.end;
     if (end % kCopiedOutputs != 0 && end != projection_.output.features) return;
@@ -126,8 +144,8 @@ class LinearKernel {
 
   const LinearPart& part_;
   const Projection& projection_;
-  Matrix<float> weights_;
-  float bias_[kOutputs] = {};
+  Matrix<UnalignedFloat> weights_;
+  float bias_[padded(kOutputs)] = {};
 };
 
 /// CPUs with AVX-512 have an L2 cache of 1 MiB or more, and the others may have a quarter of that.

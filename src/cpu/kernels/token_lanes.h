@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cpu/encoder.h"
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/weights.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
@@ -92,7 +92,7 @@ MASKWISE_INLINE void average(Matrix<float> panel, Index features, const Term& te
 /// A norm's weight or bias as floats.
 inline const float* load_or_fill(Scratch& scratch, const Row& row, Index size, float missing) {
   auto* values = scratch.take<float>(padded(size));
-  if (row.data != nullptr) load_row(row, values);
+  if (row.data != nullptr) load_weights(row, values);
   for (Index index = 0; row.data == nullptr && index < size; ++index) values[index] = missing;
   return values;
 }

@@ -1,0 +1,115 @@
+"""Fused models with their published weights, on real text, alone and inside other libraries."""
+
+import numpy as np
+import pytest
+import sentence_transformers
+import torch
+import transformers
+from matplotlib import cbook
+from PIL import Image
+
+from encoder_models import library_calls
+from maskwise._cli.bench.memory import can_measure_memory, peak_growth
+from maskwise.transformers import fuse, unfuse
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = [
+    "The ferry left before dawn.",
+    "A mask that hides most of a row should make attention cheaper, and not dearer.",
+    "Why?",
+    "Sourdough rises slowly because wild yeast works at its own pace; in a cold kitchen the first "
+    "proof can take all night, and the loaf tastes the better for it. " * 3,
+]
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.inference_mode():
+        yield
+
+
+def _load(loader, name, **options):
+    try:
+        return loader(name, **options)
+    except OSError as error:
+        pytest.skip(f"{name} can't be downloaded: {error}")
+
+
+def _eager(kind, name):
+    return _load(kind.from_pretrained, name, attn_implementation="eager", dtype=torch.float32)
+
+
+def _assert_fusing_changes_nothing(model, result):
+    wanted = result()
+    fuse(model)
+    with library_calls(1):
+        torch.testing.assert_close(result(), wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["FacebookAI/roberta-base", MINILM, "sentence-transformers/all-mpnet-base-v2"]
+)
+def test_text_encoders(name):
+    model = _eager(transformers.AutoModel, name)
+    tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name)
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    _assert_fusing_changes_nothing(model, lambda: model(**batch)[0][batch.attention_mask.bool()])
+
+
+@pytest.mark.skipif(not can_measure_memory(), reason="needs Linux's count of peak memory")
+def test_fusing_and_running_add_under_a_tenth_to_the_memory():
+    model = _eager(transformers.AutoModel, "FacebookAI/roberta-base")
+    ids = torch.arange(5, 5 + 4 * 128).view(4, 128)
+    model(ids[:1, :8])  # Pages the weights in.
+    assert peak_growth(lambda: fuse(model)(ids)) < model.get_memory_footprint() / 10
+
+
+def test_vit():
+    model = _eager(transformers.ViTForImageClassification, "google/vit-base-patch16-224")
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        photo = np.array(Image.open(file).resize((224, 224)))
+    pixels = torch.from_numpy(photo).permute(2, 0, 1)[None] / 127.5 - 1
+    _assert_fusing_changes_nothing(model, lambda: model.vit(pixels)[0])
+
+
+def test_whisper():
+    encoder = _eager(transformers.WhisperModel, "openai/whisper-tiny").encoder
+    extractor = _load(transformers.AutoFeatureExtractor.from_pretrained, "openai/whisper-tiny")
+    seconds = np.arange(80_000) / 16_000
+    pitch = 140 * seconds + 4 * np.sin(5 * seconds)
+    hum = sum(np.sin(2 * np.pi * n * pitch) / n for n in range(1, 20)) * np.sin(9 * seconds) ** 2
+    features = extractor(hum / 10, sampling_rate=16_000, return_tensors="pt").input_features
+    plain = encoder(features)[0]
+    with library_calls(1):
+        got = fuse(encoder)(features)[0]
+    exact = unfuse(encoder).double()(features.double())[0]
+    # Inner states reach 245, and eager's own rounding error is 5e-4 at a few entries of the result.
+    assert (got - plain).abs().max() <= 1e-4 * plain.abs().max()
+    assert (got - exact).abs().max() <= 2 * (plain - exact).abs().max()
+    assert (got - exact).norm() <= 2 * (plain - exact).norm()
+
+
+def test_sentence_transformer():
+    model = _load(sentence_transformers.SentenceTransformer, MINILM, device="cpu")
+    _assert_fusing_changes_nothing(model, lambda: model.encode(TEXTS))
+
+
+def test_cross_encoder():
+    options = {"device": "cpu", "model_kwargs": {"attn_implementation": "eager"}}
+    model = _load(sentence_transformers.CrossEncoder, RERANKER, **options)
+    pairs = [("How long does sourdough take to rise?", text) for text in TEXTS]
+    _assert_fusing_changes_nothing(model, lambda: model.predict(pairs))
+
+
+def test_pipeline():
+    fill = _load(
+        lambda x: transformers.pipeline("fill-mask", x, device="cpu"), "FacebookAI/roberta-base"
+    )
+    texts = ["The ferry left before <mask>.", "Bread is made of <mask>, water, salt and yeast."]
+
+    def best():
+        answers = fill(texts, batch_size=2, top_k=3)
+        return [[(each["token"], each["score"]) for each in answer] for answer in answers]
+
+    _assert_fusing_changes_nothing(fill.model, best)
