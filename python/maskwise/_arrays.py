@@ -10,7 +10,12 @@ Array: TypeAlias = Any
 """A NumPy, PyTorch or JAX array; for masks and indices, also whatever NumPy can read."""
 
 Descriptor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], object]
-"""Address, index in DTYPES, shape, strides in elements, and the object that owns the memory."""
+"""Address, code, shape, strides in elements, and the object that owns the memory.
+
+The code is an index in DTYPES, plus GPU_STEP times one more than the index of the array's GPU.
+"""
+
+GPU_STEP = 256
 
 # In the order of the C++ enumeration DType.
 DTYPES = (
@@ -69,15 +74,30 @@ def describe_optional(array: Array | None, argument: str) -> Descriptor | None:
     return None if array is None else describe(array, argument)
 
 
+def to_host(array: Array) -> Array:
+    """Waits for a GPU that holds the array, and copies it. Its expanded axes stay so."""
+    if not (is_tensor(array) and array.is_cuda):
+        return array
+    distinct = array[tuple(slice(None if stride else 1) for stride in array.stride())]
+    return distinct.cpu().expand(array.shape)
+
+
+def describe_on_host(array: Array, argument: str) -> Descriptor:
+    address, code, shape, strides, owner = describe(to_host(array), argument)
+    return address, code % GPU_STEP, shape, strides, owner
+
+
 def describe_tensor(tensor: Array, argument: str) -> Descriptor:
-    if not tensor.is_cpu:
-        raise ValueError(
-            f"{argument} is on device '{tensor.device}', but this build of maskwise runs on the "
-            "CPU only. Move it there with .cpu()."
-        )
     if tensor.is_neg():  # A lazily negated view holds the opposite of its values.
         tensor = tensor.resolve_neg()
     code = _codes.get(tensor.dtype) or _dtype_code(tensor.dtype, argument)
+    if not tensor.is_cpu:
+        if not tensor.is_cuda or sys.modules["torch"].version.hip:
+            raise ValueError(
+                f"{argument} is on device '{tensor.device}'; expected the CPU or an NVIDIA GPU. "
+                "Move it with .to()."
+            )
+        code += GPU_STEP * (1 + tensor.get_device())
     try:
         return tensor.data_ptr(), code, tensor.shape, tensor.stride(), tensor
     except RuntimeError as error:

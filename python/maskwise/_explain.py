@@ -11,7 +11,7 @@ from ._arrays import Array, describe, describe_optional, is_jax
 from ._masks import Mask
 from ._options import read_options, read_seed
 from ._plan import Plan, lower_argument
-from ._threads import threads_for
+from ._threads import processor_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -73,4 +73,4 @@ def explain(
         describe_optional(sinks, "sinks"),
     )
     native, _held = lower_argument(mask, q)
-    return Explanation(*_core.explain(inputs, native, options, threads_for(q)))
+    return Explanation(*_core.explain(inputs, native, options, processor_for(q)))

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from . import _core
-from ._arrays import Array, Descriptor, describe, describe_optional
+from ._arrays import Array, Descriptor, describe, describe_on_host
 from ._masks import ARRAY_ARGUMENTS, UNBOUNDED, Mask
 from ._predicates import evaluator_for, find_evaluator
 from ._sparse import describe_sparse
@@ -18,10 +18,11 @@ NO_MASK = (_core.Mask(), None)
 
 
 def lower(mask: Mask, like: Array | None) -> tuple[_core.Mask, object]:
-    """Predicates get indices of the framework of `like`."""
-    if mask._steps == "dense":  # The usual mask, with the fewest questions asked.
+    """Predicates get indices like `like`. Without it, the mask is for planning on the CPU."""
+    if mask._steps == "dense" and like is not None:  # The usual mask, with the fewest questions.
         descriptor = describe(mask._arrays[0], "mask")
         return _core.dense(descriptor), descriptor
+    read = describe_on_host if like is None or is_opaque(mask) else describe
     numbers = iter(mask._numbers)
     arrays = iter(mask._arrays)
     held: list[object] = []
@@ -36,7 +37,7 @@ def lower(mask: Mask, like: Array | None) -> tuple[_core.Mask, object]:
             second = stack.pop()
             stack.append(stack.pop() & second if step == "&" else stack.pop() | second)
         elif step == "alibi":
-            held.append(slopes := describe(next(arrays), "slopes"))
+            held.append(slopes := read(next(arrays), "slopes"))
             stack.append(_core.alibi(slopes, bool(next(numbers))))
         elif step == "predicate":
             stack.append(_lower_predicate(next(arrays), like))
@@ -46,10 +47,18 @@ def lower(mask: Mask, like: Array | None) -> tuple[_core.Mask, object]:
             stack.append(_core.sparse(*entries))
         else:
             names = ("mask",) if step == "dense" else ARRAY_ARGUMENTS[step]
-            arguments = [describe_optional(next(arrays), name) for name in names]
+            arguments = [
+                None if array is None else read(array, name)
+                for name, array in zip(names, arrays, strict=False)
+            ]
             held += arguments
             stack.append(getattr(_core, step)(*arguments))
     return stack[0], held
+
+
+def is_opaque(mask: Mask) -> bool:
+    """Whether it has a leaf that only the CPU can plan, and that no operator can take."""
+    return "predicate" in mask._steps or "sparse" in mask._steps
 
 
 def _lower_predicate(predicate: Array, like: Array | None) -> _core.Mask:
@@ -57,7 +66,7 @@ def _lower_predicate(predicate: Array, like: Array | None) -> _core.Mask:
 
     def answer(first: Sequence[int], size: Sequence[int]) -> Descriptor:
         indices = [np.arange(at, at + count) for at, count in zip(first, size, strict=True)]
-        return describe(evaluate(predicate, indices), "the predicate's answer")
+        return describe_on_host(evaluate(predicate, indices), "the predicate's answer")
 
     return _core.predicate(answer)
 

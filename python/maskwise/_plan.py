@@ -15,7 +15,7 @@ from ._arrays import Array, is_jax, is_tensor, to_numpy
 from ._lowering import NO_MASK, Lowered, lower
 from ._masks import Mask, as_mask
 from ._options import read_layout, row_shape
-from ._threads import threads_for
+from ._threads import processor_for
 
 _by_token: dict[int, _core.Plan] = {}
 
@@ -85,7 +85,7 @@ def make_plan(mask: Mask | Array | None, q: Array, k: Array, layout: str, like: 
         mask = as_mask(mask)
         _refuse_gradients(mask)
     native, _held = NO_MASK if mask is None else lower(mask, like)
-    return Plan(_core.plan(native, shape, threads_for(q)), shape)
+    return Plan(_core.plan(native, shape, processor_for(q)), shape)
 
 
 def find_plan(token: Array) -> _core.Plan:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ _READS_TENSOR = "Cannot access data pointer"
 
 
 def evaluator_for(array: Array) -> Evaluator:
-    return with_tensors if is_tensor(array) else with_numpy
+    return partial(with_tensors, device=array.device) if is_tensor(array) else with_numpy
 
 
 def find_evaluator(predicate: Predicate) -> Evaluator:
@@ -55,7 +56,7 @@ def with_numpy(predicate: Predicate, indices: Sequence[Array]) -> Array:
     return np.broadcast_to(answer, shape)
 
 
-def with_tensors(predicate: Predicate, indices: Sequence[Array]) -> Array:
+def with_tensors(predicate: Predicate, indices: Sequence[Array], device: Any = "cpu") -> Array:
     """As in FlexAttention, the predicate sees scalars, and `torch.vmap` makes it work on many."""
     torch = sys.modules["torch"]
 
@@ -78,7 +79,7 @@ def with_tensors(predicate: Predicate, indices: Sequence[Array]) -> Array:
     for axis in reversed(range(4)):
         mapped = torch.vmap(mapped, tuple(0 if other == axis else None for other in range(4)))
     with torch.no_grad():
-        return mapped(*map(torch.from_numpy, indices))
+        return mapped(*(torch.from_numpy(axis).to(device) for axis in indices))
 
 
 def _call(predicate: Predicate, indices: Sequence[Array]) -> Any:

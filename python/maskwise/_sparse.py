@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ._arrays import Array, Descriptor, describe, is_tensor
+from ._arrays import Array, Descriptor, describe_on_host, is_tensor
 
 
 def is_sparse(value: object) -> bool:
@@ -39,8 +39,8 @@ def describe_sparse(array: Array) -> tuple[tuple[int, ...], list[Descriptor], De
         coordinates, values = entries._indices(), entries._values()
     else:
         coordinates, values = _scipy_entries(array)
-    axes = [describe(axis, "mask") for axis in coordinates]
-    return tuple(array.shape), axes, describe(values, "mask")
+    axes = [describe_on_host(axis, "mask") for axis in coordinates]
+    return tuple(array.shape), axes, describe_on_host(values, "mask")
 
 
 def _scipy_entries(matrix: Array) -> tuple[Sequence[Array], Array]:

@@ -1,16 +1,20 @@
-"""Chooses the threads that a call runs on."""
+"""Chooses the threads, or the GPU, that a call runs on."""
 
 import ctypes
 import functools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ._arrays import Array, is_tensor
 
 Threads: TypeAlias = tuple[int, int]
 """A count, and the address of PyTorch's parallel-for function. 0 stands for maskwise's own."""
+
+Gpu: TypeAlias = tuple[int, int, bool, Callable[[int], tuple[int, object]]]
+"""An index, a stream, whether to be deterministic, and a function from bytes to memory."""
 
 OWN_THREADS: Threads = (0, 0)
 
@@ -18,8 +22,24 @@ _TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _forked = False
 
 
-def threads_for(array: Array) -> Threads:
-    return torch_threads() if is_tensor(array) else OWN_THREADS
+def processor_for(array: Array) -> Threads | Gpu:
+    return torch_processor(array) if is_tensor(array) else OWN_THREADS
+
+
+def torch_processor(tensor: Array) -> Threads | Gpu:
+    return torch_gpu(tensor.get_device(), tensor.device) if tensor.is_cuda else torch_threads()
+
+
+def torch_gpu(index: int, device: Any) -> Gpu:
+    """PyTorch's current stream on that device, and its allocator."""
+    torch = sys.modules["torch"]
+
+    def allocate(size: int) -> tuple[int, object]:
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+        return memory.data_ptr(), memory
+
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    return index, stream, torch.are_deterministic_algorithms_enabled(), allocate
 
 
 def torch_threads() -> Threads:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import maskwise as mw
+from gpus import moved
 from mask_specs import Spec
 from oracle import Oracle, sum_type
 
@@ -91,22 +92,22 @@ def check(call):
 
 def run(call):
     """The product's results by the oracle's names, with the axes [B, H, L, D]."""
-    leaves = {name: x.detach().requires_grad_() for name, x in call.differentiable().items()}
+    leaves = {name: moved(x.detach()).requires_grad_() for name, x in call.differentiable().items()}
     with threads(call.threads):
         results = _forward(call, leaves)
         outputs, upstream = [results["out"]], [call.out_gradient]
         if call.lse_gradient is not None:
             outputs, upstream = [*outputs, results["lse"]], [*upstream, call.lse_gradient]
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), [*map(moved, upstream)])
     assert results["out"].dtype == call.dtype
     assert not call.return_lse or results["lse"].dtype == sum_type(call.dtype)
     results |= {"d" + name: x for name, x in zip(leaves, gradients, strict=True)}
-    return {name: x.detach() for name, x in results.items()}
+    return {name: x.detach().cpu() for name, x in results.items()}
 
 
 def run_forward(call):
     with threads(call.threads):
-        return _forward(call, call.differentiable())
+        return {name: x.cpu() for name, x in _forward(call, _inputs(call)).items()}
 
 
 def run_numpy(call, prepare=lambda array: array):
@@ -119,7 +120,7 @@ def run_numpy(call, prepare=lambda array: array):
 
 
 def explain(call):
-    return mw.explain(**_arguments(call, call.differentiable()))
+    return mw.explain(**_arguments(call, _inputs(call)))
 
 
 def path(call):
@@ -150,10 +151,16 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+def _inputs(call):
+    return {name: moved(x) for name, x in call.differentiable().items()}
+
+
 def _arguments(call, arrays):
     arguments = {name: getattr(call, name) for name in ("scale", "softcap", "dropout", "seed")}
     arguments |= arrays | {name: _to_layout(arrays[name], call.layout) for name in "qkv"}
     mask = None if call.mask is None else call.mask.build()
+    if isinstance(mask, mw.Mask) and torch.is_tensor(arrays["q"]):
+        mask = mw.Mask(mask._steps, mask._numbers, tuple(map(moved, mask._arrays)))
     if call.planned:
         mask = mw.plan(mask, arguments["q"], arguments["k"], layout=call.layout)
     return arguments | {"mask": mask, "layout": call.layout, "return_lse": call.return_lse}

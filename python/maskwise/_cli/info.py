@@ -21,6 +21,7 @@ def run() -> None:
         "instruction sets": ", ".join(_core.instruction_sets()),
         "chosen": _core.instruction_set() + (f" (MASKWISE_ISA={cap})" if cap else ""),
         "threads": f"{_core.default_threads()} for NumPy arrays; tensors use PyTorch's count",
+        "cuda kernels": _core.cuda_architectures() or "not in this build",
         **{name: _installed_version(name) for name in FRAMEWORKS},
     }
     for name, value in facts.items():

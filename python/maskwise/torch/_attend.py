@@ -30,7 +30,7 @@ def attend(
         and bias is None
         and sinks is None
         and is_eager()
-        and not (q.is_meta or torch.is_autocast_enabled("cpu"))
+        and not (q.is_meta or torch._C._is_any_autocast_enabled())
     ):
         return _eager.attend((q, k, v, None, None), mask, options, seed, return_lse)
     if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
@@ -39,11 +39,12 @@ def attend(
             "expected one kind of array."
         )
     if bias is not None and not isinstance(bias, Tensor):
-        bias = _to_tensor(bias, "bias")
+        bias = _to_tensor(bias, "bias").to(q.device)
     if sinks is not None and not isinstance(sinks, Tensor):
-        sinks = _to_tensor(sinks, "sinks")
-    if torch.is_autocast_enabled("cpu"):
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        sinks = _to_tensor(sinks, "sinks").to(q.device)
+    if (q.is_cpu or q.is_cuda) and torch.is_autocast_enabled(q.device.type):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
     inputs = (q, k, v, bias, sinks)
     if is_eager() and PLAIN_TYPES.issuperset(map(type, inputs)) and not q.is_meta:
         return _eager.attend(inputs, mask, options, seed, return_lse)
@@ -59,7 +60,7 @@ def _to_tensor(value: Array, argument: str) -> Tensor:
     return _traced.to_tensor(value if compiling else to_numpy(value, argument))
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    if tensor.is_cpu and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype("cpu"))
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(dtype)
     return tensor

@@ -18,13 +18,14 @@ def attend(
     inputs: _native.Inputs,
     mask: Mask | Plan | None,
     options: Options,
-    seed: int | None,
+    given_seed: int | None,
     return_lse: bool,
 ) -> Any:
-    if seed is None:
-        seed = int(_traced.draw_seed()) if options[3] > 0 else 0
-    else:
-        seed %= 2**64
+    seed: int | Tensor = 0
+    if given_seed is not None:
+        seed = given_seed % 2**64
+    elif options[3] > 0:
+        seed = _traced.draw_seed(inputs[0].device)
     if torch.is_grad_enabled():
         if isinstance(mask, Mask) and mask._arrays and is_learned(mask):
             mask, bias = move_to_bias(mask, inputs[3])
@@ -46,7 +47,7 @@ class _Attention(torch.autograd.Function):
         v: Tensor,
         bias: Tensor | None,
         sinks: Tensor | None,
-        settings: tuple[Mask | Plan | None, Options, int, bool],
+        settings: tuple[Mask | Plan | None, Options, int | Tensor, bool],
     ) -> Any:
         mask, ctx.options, ctx.seed, return_lse = settings
         inputs = (q, k, v, bias, sinks)

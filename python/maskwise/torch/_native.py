@@ -1,4 +1,4 @@
-"""Calls the compiled library on plain CPU tensors, and allocates its results."""
+"""Calls the compiled library on plain tensors, and allocates its results."""
 
 from typing import TypeAlias
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _core
 from .._arrays import Descriptor, describe_tensor
 from .._options import LAYOUTS, Options, lse_shape, row_shape
-from .._threads import torch_threads
+from .._threads import torch_processor
 
 Inputs: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 """q, k, v, bias and sinks; or their gradients."""
@@ -18,7 +18,7 @@ def forward(
     inputs: Inputs,
     mask: _core.Mask | _core.Plan,
     options: Options,
-    seed: int,
+    seed: int | Tensor,
     with_lse: bool,
     with_statistics: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, _core.Plan]:
@@ -35,7 +35,7 @@ def forward(
         None if lse is None else describe_tensor(lse, "lse"),
         None if statistics is None else describe_tensor(statistics, "statistics"),
     )
-    plan = _core.forward(described, mask, options, seed, torch_threads(), outputs)
+    plan = _core.forward(described, mask, options, _read(seed), torch_processor(inputs[0]), outputs)
     return out, lse, statistics, plan
 
 
@@ -43,7 +43,7 @@ def backward(
     inputs: Inputs,
     mask: _core.Mask | _core.Plan,
     options: Options,
-    seed: int,
+    seed: int | Tensor,
     out: Tensor,
     statistics: Tensor,
     out_gradient: Tensor,
@@ -59,8 +59,7 @@ def backward(
         describe_tensor(out_gradient, "the output's gradient"),
         None if lse_gradient is None else describe_tensor(lse_gradient, "the gradient of lse"),
     )
-    threads = torch_threads()
-    _core.backward(_describe(inputs), mask, options, seed, threads, upstream, _describe(gradients))
+    _core.backward(_describe(inputs), mask, options, _read(seed), torch_processor(out), upstream, _describe(gradients))
     return fit_gradients(gradients, inputs)
 
 
@@ -98,6 +97,10 @@ def fit_gradients(gradients: Inputs, inputs: Inputs) -> Inputs:
         None if dbias is None or bias is None else dbias.to(bias.dtype),
         None if dsinks is None or sinks is None else dsinks.to(sinks.dtype),
     )
+
+
+def _read(seed: int | Tensor) -> int | Descriptor:
+    return describe_tensor(seed, "seed") if isinstance(seed, Tensor) else seed
 
 
 def _empty_for_batch(keys: Tensor, q: Tensor, layout: int) -> Tensor:

@@ -104,8 +104,8 @@ def _lower(call: Call) -> Lowered:
     return lower_argument(call.mask, call.q) if call.steps else NO_MASK
 
 
-def _seed(call: Call) -> int:
-    return 0 if call.seed is None else int(call.seed) % 2**64
+def _seed(call: Call) -> int | Tensor:
+    return 0 if call.seed is None else call.seed
 
 
 library.impl(attention, _forward, "CompositeExplicitAutograd")

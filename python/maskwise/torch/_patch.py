@@ -5,18 +5,19 @@ from __future__ import annotations
 import threading
 import warnings
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from .. import _core
 from ._mode import PLAIN_TYPES, in_forward_mode
 from ._sdpa import scaled_dot_product_attention
 
 _OPERATOR = "scaled_dot_product_attention"
-# Other devices are here only to give notice. Inference mode skips the Autograd keys, and vmap has
+# The last two devices are here only to give notice. Inference mode skips the Autograd keys, and vmap has
 # kernels of its own that never reach a device's.
 _BACK_ENDS = ("CPU", "CUDA", "MPS", "XPU")
 _KEYS = (
@@ -106,8 +107,8 @@ def _obstacle(tensors: list[Tensor]) -> str | None:
     if in_forward_mode():
         return "under forward-mode differentiation"
     for tensor in tensors:
-        if not tensor.is_cpu:
-            return f"on device '{tensor.device.type}', since this build runs on the CPU only"
+        if not (tensor.is_cpu or (tensor.is_cuda and _has_kernels_for(tensor.device))):
+            return f"on device '{tensor.device}', which this build has no kernels for"
         if tensor.is_nested:
             return "on nested tensors"
         if type(tensor) not in PLAIN_TYPES:
@@ -115,6 +116,12 @@ def _obstacle(tensors: list[Tensor]) -> str | None:
     if any(x.dim() > 0 and x.shape[-1] > _MAX_HEAD_SIZE for x in tensors[:3]):
         return f"with a head size above {_MAX_HEAD_SIZE}"
     return None
+
+
+@cache
+def _has_kernels_for(gpu: torch.device) -> bool:
+    is_nvidia = torch.version.hip is None
+    return is_nvidia and bool(_core.cuda_architectures()) and torch.cuda.get_device_capability(gpu) >= (8, 0)
 
 
 def _give_notice(obstacle: str) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array
+from .._lowering import is_opaque
 from .._masks import Mask
 from .._options import LAYOUTS, Options
 from .._plan import Plan
@@ -22,13 +23,13 @@ def attend(
             "q, k or v is a nested tensor; expected strided ones. Pass their values() with a "
             "ragged mask, or call maskwise.torch.scaled_dot_product_attention."
         )
-    if isinstance(mask, Mask) and _is_opaque(mask):
+    if isinstance(mask, Mask) and is_opaque(mask):
         mask, bias = _planning.plan_with_bias(mask, bias, q, k, LAYOUTS[options[0]])
     out, lse, _ = _ops.attention(*arguments((q, k, v, bias, sinks), mask, options, seed))
     return (out, lse) if return_lse else out
 
 
-def arguments(inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | None) -> Any:
+def arguments(inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | Tensor | None) -> Any:
     """The fields of an `_ops.Call`."""
     flat: tuple[list[Tensor | None], str, tuple[int, ...]]
     if mask is None:
@@ -42,7 +43,7 @@ def arguments(inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: 
             mask._steps,
             mask._numbers,
         )
-    return *inputs, _seed_tensor(seed) if options[3] > 0 else None, *flat, *options
+    return *inputs, _seed_tensor(seed, inputs[0].device) if options[3] > 0 else None, *flat, *options
 
 
 def to_tensor(array: Array) -> Tensor:
@@ -54,18 +55,16 @@ def to_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array.copy())
 
 
-def draw_seed() -> Tensor:
-    return torch.randint(2**63 - 1, (), device="cpu")
+def draw_seed(device: torch.device) -> Tensor:
+    """From the device's own generator, so that each replay of a CUDA graph draws anew."""
+    return torch.randint(2**63 - 1, (), device=device)
 
 
-def _is_opaque(mask: Mask) -> bool:
-    """Whether it has a leaf that can't be an operator's argument."""
-    return "predicate" in mask._steps or "sparse" in mask._steps
-
-
-def _seed_tensor(seed: int | None) -> Tensor:
+def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
+    if isinstance(seed, Tensor):
+        return seed
     if seed is None:
-        return draw_seed()
+        return draw_seed(device)
     if not -(2**63) <= seed < 2**63:
         seed = (seed + 2**63) % 2**64 - 2**63
-    return torch.full((), seed, dtype=torch.int64, device="cpu")
+    return torch.full((), seed, dtype=torch.int64, device=device)
