@@ -16,6 +16,7 @@ from .goals import (
     Within,
 )
 from .patterns import Causal, LeftPadding, Random, RightPadding, Sequences
+from .training_cases import TRAINING_CASES
 
 SDPA = Contender.SDPA
 PADDED = RightPadding((512, 40, 300, 128, 77, 210, 460, 25))
@@ -152,3 +153,4 @@ CASES += tuple(
     for case in CASES
     if isinstance(case, AttentionCase) and case.name in ("packed", "ragged-window")
 )
+CASES += TRAINING_CASES

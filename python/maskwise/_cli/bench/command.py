@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import CommandError, require
 from .cases import CASES
-from .goals import Case, PlanCase
+from .goals import Case
 from .settings import Settings
 
 # PyTorch and the libraries under it read these once, as they load.
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     cases = _select(arguments.cases)
     if arguments.list:
         for case in cases:
-            size = f"{case.tokens:,} tokens" if isinstance(case, PlanCase) else str(case.shape)
+            size = str(case.shape) if hasattr(case, "shape") else f"{case.tokens:,} tokens"
             print(f"{case.name:<16}{size:<21}{case.summary}")
         return
     _check_numbers(arguments.threads, arguments.seconds)

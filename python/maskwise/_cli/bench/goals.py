@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Literal, TypeAlias
 
 from .patterns import UNMASKED, Pattern
+from .training_cases import TrainingCase
 
 MIB = 2**20
 
@@ -129,4 +130,4 @@ class JaxCase:
         return self.attention.shape
 
 
-Case: TypeAlias = AttentionCase | PlanCase | JaxCase
+Case: TypeAlias = AttentionCase | PlanCase | JaxCase | TrainingCase

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ... import __version__, _core
-from ..errors import CommandError
+from ..errors import CommandError, require
 from ..info import cpu_model
 from .attention_rows import attention_rows
 from .goals import Case, JaxCase, PlanCase
@@ -13,6 +13,7 @@ from .jax_rows import jax_rows
 from .plan_rows import plan_rows
 from .settings import Settings
 from .table import HEADER, LEGEND
+from .training_cases import TrainingCase
 
 
 def describe_machine(settings: Settings) -> str:
@@ -33,6 +34,11 @@ def run_cases(cases: Sequence[Case], settings: Settings) -> None:
             rows = plan_rows(case, settings)
         elif isinstance(case, JaxCase):
             rows = jax_rows(case, settings)
+        elif isinstance(case, TrainingCase):
+            require("transformers", "transformers", case.name)
+            from .training_rows import training_rows
+
+            rows = training_rows(case, settings)
         else:
             rows = attention_rows(case, settings)
         for row in rows:
