@@ -25,7 +25,8 @@ function(add_test_program name)
   target_compile_options(${name} PRIVATE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
 endfunction()
 
-add_test_program(interface_tests edge_rules_test.cpp errors_test.cpp masks_test.cpp plan_test.cpp
+add_test_program(interface_tests emulator_test.cpp gpu_kernels_test.cpp gpu_runtime_test.cpp
+                 edge_rules_test.cpp errors_test.cpp masks_test.cpp plan_test.cpp
                  partition_test.cpp properties_test.cpp runtime_test.cpp)
 set(shards 4)
 foreach(shard RANGE 1 ${shards})

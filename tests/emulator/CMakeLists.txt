@@ -9,6 +9,6 @@ add_maskwise(
   planner_kernels.cpp
   plain_kernels.cpp
   tensor_kernels.cpp)
-target_include_directories(maskwise_emulated PUBLIC ..)
+target_include_directories(maskwise_emulated PUBLIC .. ${PROJECT_SOURCE_DIR}/src)
 # Kernels read the same shared memory as several types.
 target_compile_options(maskwise_emulated PRIVATE -fno-strict-aliasing $<$<CONFIG:Release>:-O2>)

@@ -99,8 +99,10 @@ void run_grid(const detail::gpu::Grid& grid, const std::function<void()>& kernel
   own.kernel = &kernel;
   std::vector<std::byte> shared(grid.shared_bytes);
   running.shared = shared;
-  for (running.block = 0; running.block < grid.blocks; ++running.block)
+  for (unsigned turn = 0; turn < grid.blocks; ++turn) {
+    running.block = reverses_blocks ? grid.blocks - 1 - turn : turn;
     run_block(grid.threads / kLanes);
+  }
 }
 
 bool is_skipped(std::source_location site) {

@@ -35,6 +35,9 @@ struct Faults {
 };
 inline thread_local Faults* faults = nullptr;
 
+/// A GPU starts blocks in any order.
+inline thread_local bool reverses_blocks = false;
+
 /// Counts all kernels that have been started, or captured.
 inline thread_local int launches = 0;
 
