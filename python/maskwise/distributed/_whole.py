@@ -1,0 +1,61 @@
+"""Plans the mask for the whole sequence, on the host, before any call's shape is known."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .. import _core
+from .._arrays import Array
+from .._dense import plan_alone
+from .._masks import Mask, as_mask, window
+from .._options import read_integer
+from .._plan import Plan
+
+
+@dataclass(frozen=True)
+class Whole:
+    plan: _core.Plan
+    length: int
+    batch: int
+    """The batch rows that the plan tells apart."""
+    stated: tuple[int | None, int | None]
+    """The batch size and heads that calls must have. None stands for any that the mask allows."""
+
+    def check_call(self, batch: int, heads: int) -> None:
+        sizes = zip(("batch size", "head count"), (batch, heads), self.stated, strict=True)
+        for name, size, stated in sizes:
+            if stated not in (None, size):
+                raise ValueError(
+                    f"attention: q has {name} {size}, but this ContextParallel was made for "
+                    f"{stated}. Make another for these inputs."
+                )
+
+
+def plan_whole(
+    mask: Mask | Plan | Array | None, length: int, batch: int | None, heads: int | None
+) -> Whole:
+    length = read_count(length, "ContextParallel: length", 0)
+    if isinstance(mask, Plan):
+        planned = mask._shape
+        wanted = (batch or planned[0], heads or planned[1], length, length)
+        if planned != wanted:
+            raise ValueError(f"ContextParallel: mask is {mask}; expected a plan for {wanted}.")
+        return Whole(mask._native, length, planned[0], planned[:2])
+
+    mask = window(None, None) if mask is None else as_mask(mask)
+    if any(getattr(array, "requires_grad", False) for array in mask._arrays):
+        raise ValueError(
+            "ContextParallel: mask holds a float array that requires a gradient, which it can't "
+            "get here. Give it to attention as bias, or detach it."
+        )
+    arrays = tuple(x.cpu() if isinstance(x, Tensor) else x for x in mask._arrays)
+    on_host = Mask(mask._steps, mask._numbers, arrays)
+    plan, shape = plan_alone(on_host, length, length, batch, heads, "ContextParallel")
+    return Whole(plan, length, shape[0], (batch, heads))
+
+
+def read_count(value: object, argument: str, least: int) -> int:
+    count = read_integer(value, argument)
+    if count < least:
+        raise ValueError(f"{argument} is {count}; expected {least} or more.")
+    return count
