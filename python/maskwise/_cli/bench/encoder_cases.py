@@ -26,9 +26,8 @@ class EncoderCase:
     batches: tuple[tuple[int, ...], ...]
     """The lengths of the texts of each batch. One run takes them all in turn."""
     targets: tuple[float | None, ...] = ()
-    """The least speed-up over each of PEERS, on a CPU."""
-    gpu_target: float | None = None
-    """The same over Transformers, on a GPU."""
+    """The least speed-up over each of PEERS."""
+    device: str = "cpu"
     trains: bool = False
     summary: str = ""
 
@@ -51,11 +50,7 @@ def _cases(
 
     fours = [_BY_LENGTH[first : first + 4] for first in range(0, len(BATCH), 4)]
     return (
-        replace(
-            case("one", "one text", (60,)),
-            targets=one,
-            gpu_target=3 if architecture is _ROBERTA else None,
-        ),
+        replace(case("one", "one text", (60,)), targets=one),
         replace(case("batch", "16 texts, padded", BATCH), targets=(3, batch, 3)),
         case("sorted", "those texts in 4 batches by length", *fours),
         replace(case("full", "8 texts, unpadded", (256,) * 8), targets=(1,) * len(PEERS)),
@@ -66,4 +61,6 @@ def _cases(
 ENCODER_CASES = (
     *_cases("roberta", "roberta-base", _ROBERTA, (1.55, 1.55, 1.1), 1.6),
     *_cases("minilm", "all-MiniLM-L6-v2", _MINILM, (1.7, 1.7, 1.25), 1.8),
+    EncoderCase("roberta-gpu", _ROBERTA, ((60,),), (3,), "cuda", summary="roberta-one on a GPU"),
+    EncoderCase("roberta-gpu-16", _ROBERTA, (BATCH,), (), "cuda", summary="roberta-batch on a GPU"),
 )

@@ -21,7 +21,11 @@ _PEAK = "peak"
 _engines = functools.lru_cache(maxsize=1)(Engines)  # Neighbouring cases share a model.
 
 
-def encoder_rows(case: EncoderCase, settings: Settings, device: str = "cpu") -> Iterator[Row]:
+def encoder_rows(case: EncoderCase, settings: Settings) -> Iterator[Row]:
+    device = case.device
+    if device != "cpu" and not torch.cuda.is_available():
+        yield Row(case.name, "forward", SDPA, None, kernel="needs a GPU")
+        return
     engines = _engines(case.architecture, settings, device)
     batches = [_batch(lengths, engines.config.vocab_size, device) for lengths in case.batches]
     contenders: Mapping[str, Engine | None] = (
@@ -40,8 +44,8 @@ def encoder_rows(case: EncoderCase, settings: Settings, device: str = "cpu") -> 
         timers | ({_PEAK: seconds_per_peak_flop} if shows_speed else {}), settings.seconds
     )
 
-    targets = case.targets if settings.has_full_targets else ()
-    target_of = dict(zip(PEERS, targets if device == "cpu" else (case.gpu_target,), strict=False))
+    targets = case.targets if settings.has_full_targets or device != "cpu" else ()
+    target_of = dict(zip(PEERS, targets, strict=False))
     speed = ""
     if shows_speed:
         rate = _flop(case, engines) / seconds[OURS]

@@ -1,0 +1,61 @@
+"""The encoder's benchmark runs each kind of case, and times only engines that agree."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from maskwise._cli.bench import encoder_peers, encoder_rows, timing
+from maskwise._cli.bench.encoder_cases import ENCODER_CASES, FAST_PATH, PEERS, SDPA, Architecture
+from maskwise._cli.bench.settings import Settings
+from maskwise._cli.errors import CommandError, is_installed
+
+SETTINGS = Settings("float32", torch.get_num_threads(), seconds=0)
+TINY = Architecture(
+    "bert", (("hidden_size", 24), ("intermediate_size", 32), ("num_hidden_layers", 2))
+)
+CASES = {case.name: replace(case, architecture=TINY) for case in ENCODER_CASES}
+
+
+@pytest.fixture(autouse=True)
+def _one_round_and_no_exports(monkeypatch):
+    monkeypatch.setattr(timing, "FEWEST_ROUNDS", 1)
+    monkeypatch.setattr(encoder_peers, "is_installed", lambda name: False)
+    encoder_rows._engines.cache_clear()
+
+
+def _figures(name):
+    return {row.against: row.figure for row in encoder_rows.encoder_rows(CASES[name], SETTINGS)}
+
+
+@pytest.mark.parametrize("name", ["minilm-one", "minilm-batch", "minilm-sorted", "minilm-full"])
+def test_an_engine_that_is_not_installed_has_no_reading(name):
+    figures = _figures(name)
+    assert list(figures) == list(PEERS)
+    assert [peer for peer, figure in figures.items() if figure] == [SDPA, FAST_PATH]
+
+
+def test_training_has_one_peer():
+    assert {peer: x.at_least for peer, x in _figures("minilm-train").items()} == {SDPA: 2.2}
+
+
+def test_a_gpu_case_has_a_reading_if_there_is_a_gpu():
+    assert (_figures("roberta-gpu")[SDPA] is not None) == torch.cuda.is_available()
+
+
+@pytest.mark.skipif(
+    not all(map(is_installed, ("onnx", "onnxruntime", "openvino"))),
+    reason="needs the dependency group 'peers'",
+)
+def test_exported_engines_agree(monkeypatch):
+    monkeypatch.setattr(encoder_peers, "is_installed", is_installed)
+    assert all(_figures("minilm-batch").values())
+
+
+def test_differing_outputs_are_not_timed(monkeypatch):
+    def noise(model):
+        return lambda ids, mask: torch.randn(*ids.shape, 24)
+
+    monkeypatch.setattr(encoder_peers, "_fast_path", noise)
+    with pytest.raises(CommandError, match="those of fast path differ"):
+        _figures("minilm-one")
