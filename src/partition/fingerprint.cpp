@@ -62,7 +62,7 @@ void add_bias(const Bias& bias, Hash& hash) {
 }  // namespace
 
 std::uint64_t fingerprint(const Plan& plan) {
-  const PlanData& data = plan.data();
+  const PlanData& data = on_host(plan);
   Hash hash;
   hash.add(data.shape.batch, data.shape.heads, data.shape.queries, data.shape.keys);
   add_rows(data, hash);

@@ -135,7 +135,7 @@ std::vector<Key> positions_of(Tokens tokens, const std::vector<Key>& known) {
 
 Plan restricted(const Plan& plan, std::int64_t batch, std::int64_t heads, Tokens queries,
                 Tokens keys) {
-  const PlanData& whole = plan.data();
+  const PlanData& whole = on_host(plan);
   check_tokens(queries, whole.shape.queries, "queries");
   check_tokens(keys, whole.shape.keys, "keys");
   if (batch < 0 || heads < 0 || (whole.shape.batch != 1 && whole.shape.batch != batch) ||

@@ -118,7 +118,7 @@ std::span<const Key> members_of(const KeySets& sets, SetId set, std::vector<Key>
 }
 
 void count_pairs(const Plan& plan, std::span<std::int64_t> pairs) {
-  const PlanData& data = plan.data();
+  const PlanData& data = on_host(plan);
   check_size(std::ssize(pairs), data.shape.queries, "pairs");
   const Index repeats =
       data.shape.batch * data.shape.heads / (data.rows.shape[0] * data.rows.shape[1]);
@@ -132,7 +132,7 @@ void count_pairs(const Plan& plan, std::span<std::int64_t> pairs) {
 }
 
 void line_up(const Plan& plan, std::span<std::int32_t> order, std::span<std::int64_t> shared) {
-  const PlanData& data = plan.data();
+  const PlanData& data = on_host(plan);
   const Index tokens = data.shape.queries;
   check_size(data.shape.keys, tokens, "a row of the plan");
   check_size(std::ssize(order), tokens, "order");
@@ -160,7 +160,7 @@ void line_up(const Plan& plan, std::span<std::int32_t> order, std::span<std::int
 }
 
 void mark_seen(const Plan& plan, Tokens queries, std::span<bool> seen) {
-  const PlanData& data = plan.data();
+  const PlanData& data = on_host(plan);
   check_tokens(queries, data.shape.queries, "queries");
   check_size(std::ssize(seen), data.shape.keys, "seen");
   std::vector<Span> spans;

@@ -1,4 +1,4 @@
-// Checks lists of tokens, and finds a plan's keys in them.
+// Checks plans and lists of tokens, and finds a plan's keys in them.
 #pragma once
 
 #include <maskwise/partition.h>
@@ -11,6 +11,14 @@
 #include "plan/plan_data.h"
 
 namespace maskwise::detail {
+
+inline const PlanData& on_host(const Plan& plan) {
+  if (plan.data().gpu) {
+    fail("ContextParallel: mask is a Plan that was made on a GPU; expected one on the host. ",
+         "Pass the Mask itself.");
+  }
+  return plan.data();
+}
 
 inline void check_tokens(Tokens tokens, Index count, const char* argument) {
   if (tokens.empty()) return;
