@@ -74,7 +74,8 @@ struct LinearPart {
   Range inputs;
 };
 
-/// Hands one thread its register tiles' rows of weights, in the order to work on them.
+/// Hands one thread its register tiles' rows of weights, in the order to work on them. All have one
+/// input.
 class LinearParts {
  public:
   virtual ~LinearParts() = default;

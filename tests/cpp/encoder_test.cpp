@@ -61,10 +61,10 @@ TEST_P(AnyEncoder, MatchesReference) {
   Random random(GetParam());
   const EncoderSizes sizes{.batch = random.between(1, 3),
                            .length = random.between(1, 50),
-                           .width = random.between(4, 70),
+                           .width = random.chance(0.5) ? random.between(4, 70) : 32,
                            .heads = random.between(1, 3),
                            .head_size = random.pick<Index>({1, 6, 16, 26}),
-                           .inner = random.between(1, 100),
+                           .inner = random.chance(0.5) ? random.between(1, 100) : 80,
                            .layers = random.between(1, 3)};
   EncoderCall call(sizes, random, true);
   call.options.norm_order = random.pick({NormOrder::kPost, NormOrder::kPre});
@@ -92,6 +92,14 @@ TEST(Encoder, SumsWideLayersInPieces) {
     call.options.runtime.threads = 3;
     expect_matches(call, 1);
     expect_matches({{.batch = 5, .length = 30, .inner = 2100, .layers = 1}, random, is_varied}, 1);
+  }
+}
+
+TEST(Encoder, TakesEveryNumberOfTokens) {
+  Random random(9);
+  for (Index length = 1; length <= 84; ++length) {
+    const EncoderSizes sizes{1, length, 16, 1, 16, length % 8 == 3 ? 1056 : 32, 1};
+    expect_matches({sizes, random}, 1);
   }
 }
 

@@ -20,6 +20,8 @@ from encoder_models import (
 )
 from maskwise.transformers import enable, fuse
 
+pytestmark = pytest.mark.cpu
+
 LOWEST = torch.finfo(torch.float32).min
 
 

@@ -3,7 +3,7 @@
 
 #include "cpu/kernels/activations.h"
 #include "cpu/kernels/product.h"
-#include "cpu/kernels/token_lanes.h"
+#include "cpu/kernels/spare_tokens.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
@@ -17,9 +17,12 @@ class LinearKernel {
   static void run(LinearParts& parts) {
     Scratch scratch;
     const Matrix<float> converted = take_rows<float>(scratch, kOutputs, kLinearDepth);
-    for (LinearPart part = parts.next(); part.projection != nullptr;) {
+    LinearPart part = parts.next();
+    if (part.projection == nullptr) return;
+    const SpareTokens spare(scratch, part.projection->input);
+    while (part.projection != nullptr) {
       const LinearPart next = parts.next();
-      LinearKernel(part, converted).multiply_panels(next.projection != nullptr ? next : part);
+      LinearKernel(part, converted).compute(spare, next.projection != nullptr ? next : part);
       part = next;
     }
   }
@@ -61,61 +64,77 @@ class LinearKernel {
     }
   }
 
-  void multiply_panels(const LinearPart& next) const {
-    const Row row = first_row(next);
+  void compute(const SpareTokens& spare, const LinearPart& next) const {
+    const Range in_lanes = overlap(part_.tokens, {0, spare.tokens().begin});
     const Index steps = part_.inputs.size() / kStep;
-    const Index panels = (part_.tokens.size() + kPanelTokens - 1) / kPanelTokens;
-    const Index all_steps = steps > 0 ? steps * panels : 1;
-    // Rows past the end of a matrix are not asked for.
-    const Index row_stride =
-        next.outputs.size() == kOutputs ? next.projection->weights->matrix.strides[2] : 0;
-    Coming coming{row.data, row_stride, row.size * row.stride / all_steps};
-
+    Coming coming = start_fetching(next, steps * divide_up(in_lanes.size(), kPanelTokens));
     const bool is_finished = part_.inputs.end == projection_.input.features;
     for (Index token = part_.tokens.begin; token < part_.tokens.end; token += kPanelTokens) {
       const Matrix<float> input = panel_at(projection_.input, token).from(part_.inputs.begin);
       const Matrix<float> output = panel_at(projection_.output, token).from(part_.outputs.begin);
+      const Index size = part_.outputs.size() * output.stride;
+      for (Index index = 0; index < size; index += kStep) prefetch(output.data + index);
       if (is_finished && projection_.copy.offsets != nullptr) prefetch_copy(token);
-      with_vectors_of(input,
-                      [&]<int kVectors>() { multiply<kVectors>(input.data, output.data, coming); });
-      coming.first += steps * coming.step;
-      if (is_finished && projection_.activation) {
-        activate(*projection_.activation, output.data, part_.outputs.size() * output.stride);
+      if (token < in_lanes.end) {
+        with_vectors_for(in_lanes.end - token,
+                         [&]<int kVectors>() { multiply<kVectors>(input, output, coming); });
+        coming.first += steps * coming.step;
       }
+      if (!overlap(spare.tokens(), {token, token + kPanelTokens}).empty()) {
+        multiply(spare, output.from(0, spare.tokens().begin - token));
+      }
+      if (is_finished && projection_.activation)
+        activate(*projection_.activation, output.data, size);
     }
     if (is_finished && projection_.copy.offsets != nullptr) copy_finished_group();
   }
 
-  template <int kVectors>
-  MASKWISE_NOINLINE void multiply(float* input, float* output, Coming coming) const {
-    constexpr Index kStride = kVectors * kVectorTokens;
-    const Index depth = part_.inputs.size();
-    const Index count = part_.outputs.size();
-    for (Index index = 0; index < count * kStride; index += kStep) prefetch(output + index);
-
-    V sums[kOutputs][kVectors];
-    MASKWISE_UNROLL
-    for (auto& row : sums) {
-      MASKWISE_UNROLL
-      for (V& sum : row) sum = V(0);
+  static Coming start_fetching(const LinearPart& next, Index steps) {
+    const Weights& weights = *next.projection->weights;
+    if (weights.bias.data != nullptr) {
+      prefetch(weights.bias.data + ((next.outputs.end - 1) * weights.bias.stride));
     }
+    const Row row = first_row(next);
+    // Rows past the end of a matrix are not asked for.
+    return {row.data, next.outputs.size() == kOutputs ? weights.matrix.strides[2] : 0,
+            steps > 0 ? row.size * row.stride / steps : 0};
+  }
+
+  template <int kVectors>
+  MASKWISE_NOINLINE void multiply(Matrix<float> input, Matrix<float> output, Coming coming) const {
+    const Index depth = part_.inputs.size();
     const Matrix<UnalignedFloat> weights = weights_;
-    const Matrix<float> panel{input, kStride};
+    V sums[kOutputs][kVectors];
+    clear_registers(sums);
     Index done = 0;
     for (; done + kStep <= depth; done += kStep, coming.first += coming.step) {
       MASKWISE_UNROLL
       for (int row = 0; row < kOutputs; ++row) prefetch(coming.first + (row * coming.row_stride));
-      add_terms<Left::kAsIs>(sums, weights.from(0, done), panel.from(done), kStep);
+      add_terms<Left::kAsIs>(sums, weights.from(0, done), input.from(done), kStep);
     }
-    add_terms<Left::kAsIs>(sums, weights.from(0, done), panel.from(done), depth - done);
+    add_terms<Left::kAsIs>(sums, weights.from(0, done), input.from(done), depth - done);
+    store(sums, output);
+  }
 
+  void multiply(const SpareTokens& spare, Matrix<float> output) const {
+    alignas(64) float lanes[kOutputs][kVectorTokens] = {};
+    spare.multiply(weights_, part_.inputs, lanes);
+    V sums[kOutputs][1];
+    MASKWISE_UNROLL
+    for (int row = 0; row < kOutputs; ++row) sums[row][0] = V::load(lanes[row]);
+    store(sums, output);
+  }
+
+  template <int kVectors>
+  MASKWISE_INLINE void store(const V (&sums)[kOutputs][kVectors], Matrix<float> output) const {
+    const Index count = part_.outputs.size();
     const bool adds = projection_.adds || part_.inputs.begin > 0;
     MASKWISE_UNROLL
     for (int row = 0; row < kOutputs; ++row) {
       if (row >= count) break;
       MASKWISE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
-        float* result = output + (row * kStride) + (vector * kVectorTokens);
+        float* result = output[row] + (vector * kVectorTokens);
         const V sum = sums[row][vector] + V(bias_[row]);
         (adds ? sum + V::load(result) : sum).store(result);
       }

@@ -20,13 +20,23 @@ MASKWISE_INLINE Matrix<float> panel_at(const TokenLanes& states, Index token) {
           left < kPanelTokens ? left : kPanelTokens};
 }
 
-/// Calls `step.operator()<kVectors>()` with the number of vectors in a panel's row.
+/// Calls `step.operator()<kVectors>()` with the number of vectors that so many tokens
+/// fill, which is at most a panel's.
 template <int kVectors = kTileVectors, class Step>
-MASKWISE_INLINE void with_vectors_of(const Matrix<float>& panel, const Step& step) {
+MASKWISE_INLINE void with_vectors_for(Index tokens, const Step& step) {
   if constexpr (kVectors > 1) {
-    if (panel.stride < kVectors * kVectorTokens) return with_vectors_of<kVectors - 1>(panel, step);
+    if (tokens <= (kVectors - 1) * kVectorTokens)
+      return with_vectors_for<kVectors - 1>(tokens, step);
   }
   step.template operator()<kVectors>();
+}
+
+template <int kRows, int kColumns>
+MASKWISE_INLINE void clear_registers(Vec<float> (&sums)[kRows][kColumns]) {
+  MASKWISE_UNROLL
+  for (int index = 0; index < kRows * kColumns; ++index) {
+    sums[index / kColumns][index % kColumns] = Vec<float>(0);
+  }
 }
 
 /// Lanes after the last token become zeros.
@@ -106,7 +116,7 @@ inline void normalize_lanes(const Norm& norm, const TokenLanes& from, const Toke
   const float* bias = load_or_fill(scratch, norm.bias, features, 0);
   const Matrix<float> states = panel_at(from, tokens.begin);
   const Matrix<float> results = panel_at(to, tokens.begin);
-  with_vectors_of(states, [&]<int kVectors>() {
+  with_vectors_for(tokens.size(), [&]<int kVectors>() {
     V means[kVectors];
     V scales[kVectors];
     const auto square = [&](V x, int vector) { return (x - means[vector]) * (x - means[vector]); };
