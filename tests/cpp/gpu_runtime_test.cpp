@@ -1,6 +1,8 @@
 // How a call uses a GPU: its stream, its memory, and numbers that the host can't see.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "emulator/machine.h"
 #include "support/gpu_calls.h"
 #include "support/reference.h"

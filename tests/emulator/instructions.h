@@ -101,6 +101,7 @@ inline void atomic_add_two(float* address, float first, float second) {
 }
 
 inline std::int64_t afresh(std::int64_t value) { return value; }
+inline int thread_index_afresh() { return thread_index(); }
 
 inline int count_bits(std::uint32_t word) { return std::popcount(word); }
 inline int lowest_bit(std::uint32_t word) { return word == 0 ? -1 : std::countr_zero(word); }

@@ -9,7 +9,7 @@ import torch
 
 from maskwise._cli.bench import density, timing
 from maskwise._cli.bench.attention_rows import attention_rows
-from maskwise._cli.bench.cases import CASES
+from maskwise._cli.bench.cases import CASES, GROUPS
 from maskwise._cli.bench.goals import MIB, AttentionCase, Pass, PlanCase, Scaling
 from maskwise._cli.bench.memory import can_measure_memory, in_fresh_process, peak_growth
 from maskwise._cli.bench.patterns import Causal, LeftPadding, RightPadding, Sequences
@@ -21,7 +21,7 @@ from maskwise._cli.errors import CommandError
 from maskwise._cli.main import main
 
 SETTINGS = Settings("float32", torch.get_num_threads(), seconds=0)
-ATTENTION_CASES = {case.name: case for case in CASES if isinstance(case, AttentionCase)}
+ATTENTION_CASES = {x.name: x for x in GROUPS["attention"] if isinstance(x, AttentionCase)}
 
 needs_memory_readings = pytest.mark.skipif(not can_measure_memory(), reason="needs Linux's /proc")
 
@@ -32,7 +32,7 @@ def _one_round(monkeypatch):
 
 
 def shrunk(name):
-    case = ATTENTION_CASES[name]
+    case = CASES[name]
     pattern = case.pattern
     match pattern:
         case Sequences(reach=reach):
@@ -127,7 +127,26 @@ def test_list_needs_no_pytorch(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert main(["bench", "--list"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert names == [case.name for case in CASES]
+    assert names == list(CASES)
+
+
+def test_a_group_stands_for_its_cases(capsys):
+    assert main(["bench", "--list", "tiny", "jax"]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert names == ["tiny", "jax-packed", "jax-window"]
+
+
+@pytest.mark.parametrize("name", ["gpu-whisper", "gpu-packed-8k", "gpu-window-32k-bool"])
+def test_gpu_cases_hold_together_on_a_cpu(name):
+    case = replace(shrunk(name), device="cpu")
+    rows = list(attention_rows(case, SETTINGS))
+    assert [row.stage for row in rows if row.kernel] == [which.value for which in case.passes]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_gpu_cases_need_one(capsys):
+    assert main(["bench", "gpu"]) == 1
+    assert "need a GPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

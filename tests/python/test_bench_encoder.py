@@ -39,8 +39,9 @@ def test_training_has_one_peer():
     assert {peer: x.at_least for peer, x in _figures("minilm-train").items()} == {SDPA: 2.2}
 
 
-def test_a_gpu_case_has_a_reading_if_there_is_a_gpu():
-    assert (_figures("roberta-gpu")[SDPA] is not None) == torch.cuda.is_available()
+@pytest.mark.gpu
+def test_a_gpu_case_has_a_reading():
+    assert _figures("roberta-gpu")[SDPA].value > 0
 
 
 @pytest.mark.skipif(

@@ -38,7 +38,7 @@ def test_check_reaches_each_kernel_alone(monkeypatch, capsys):
     monkeypatch.delenv("MASKWISE_ISA", raising=False)
     assert main(["check"]) == 0
     _header, *rows, _summary = capsys.readouterr().out.splitlines()
-    assert {tuple(row.split()[1:4]) for row in rows} == {
+    assert {tuple(row.split()[1:4]) for row in rows if row.startswith("cpu")} == {
         (instruction_set, path, which)
         for instruction_set in _core.instruction_sets()
         for path in ("tiled", "sparse")
@@ -72,4 +72,4 @@ def test_check_fails_on_a_wrong_answer(factor, monkeypatch, capsys):
 def test_check_fails_when_a_kernel_is_not_reached(monkeypatch, capsys):
     monkeypatch.setattr(check, "explain", lambda q, k, v, mask: mw.explain(q, k, v))
     assert main(["check"]) == 1
-    assert "expected the scalar sparse kernel" in capsys.readouterr().out
+    assert "expected the cpu scalar sparse kernel" in capsys.readouterr().out

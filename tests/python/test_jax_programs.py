@@ -29,7 +29,7 @@ def test_the_flax_model_learns_as_the_unfused_one_does(monkeypatch, capsys):
 @pytest.fixture
 def run_small_case(monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", "2")  # So that the benchmark's own setting is undone.
-    case = next(case for case in CASES if isinstance(case, JaxCase))
+    case = next(case for case in CASES.values() if isinstance(case, JaxCase))
     small = replace(case.attention, shape=(1, 2, 48, 8), pattern=Sequences((30, 18), reach=7))
     return lambda: list(
         jax_rows.jax_rows(replace(case, attention=small), Settings("float32", 2, 0))

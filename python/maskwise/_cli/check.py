@@ -1,9 +1,11 @@
-"""Compares each instruction set, dtype and kernel with float64 math."""
+"""Compares each device, instruction set, dtype and kernel with float64 math."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ from .. import Mask, _core, attention, dense, explain, prefix
 from .errors import CommandError, is_installed
 from .reference import Floats, attention_with_gradients
 
-SHAPE = (1, 2, 383, 40)  # A length and a head size that leave every tile a remainder.
+SHAPE = (1, 2, 575, 40)  # A length and a head size that leave every tile a remainder.
 NUMPY_DTYPES: tuple[str, ...] = ("float64", "float32", "float16")
 
 # As shares of the largest expected value. A half type rounds its result once, and its gradients
@@ -36,30 +38,50 @@ class Problem:
     expected: list[Floats]
 
 
+Runner: TypeAlias = Callable[[Problem, str], tuple[str, list[Floats]]]
+Runners: TypeAlias = dict[str, tuple[Runner, tuple[str, ...]]]
+"""For each pass, what gives the kernel's name and results, and the dtypes that it takes."""
+
+
 def run() -> None:
-    runners = {"forward": (_run_numpy, NUMPY_DTYPES)}
+    runners: Runners = {"forward": (_run_numpy, NUMPY_DTYPES)}
     if is_installed("torch"):
-        runners["backward"] = (_run_torch, tuple(TOLERANCES))
+        runners["backward"] = (partial(_run_torch, "cpu"), tuple(TOLERANCES))
     problems = _problems()
     verdicts = []
-    print(f"{'kernel':<25}{'pass':<10}{'dtype':<10}{'error':>8}{'limit':>9}")
+    print(f"{'kernel':<32}{'pass':<10}{'dtype':<10}{'error':>8}{'limit':>9}")
     for instruction_set in _allowed_instruction_sets():
-        for problem in problems:
-            for name, (runner, dtypes) in runners.items():
-                for dtype in dtypes:
-                    with _capped_at(instruction_set):
-                        kernel, results = runner(problem, dtype)
-                    error, limit = _largest_error(results, problem.expected), TOLERANCES[dtype]
-                    verdict = "ok" if error <= limit else "FAILED"
-                    if kernel != f"cpu {instruction_set} {problem.path}":
-                        verdict = f"FAILED: expected the {instruction_set} {problem.path} kernel"
-                    print(f"{kernel:<25}{name:<10}{dtype:<10}{error:8.0e}{limit:9.0e}  {verdict}")
-                    verdicts.append(verdict)
+        with _capped_at(instruction_set):
+            verdicts += _check(f"cpu {instruction_set}", runners, problems)
+    for device in _gpus():
+        runner = partial(_run_torch, device)
+        verdicts += _check("cuda", {"backward": (runner, tuple(TOLERANCES))}, problems)
     if "backward" not in runners:
         print("Backward and bfloat16 were not checked. For those: pip install 'maskwise[torch]'")
-    if failures := len(verdicts) - verdicts.count("ok"):
+    if failures := verdicts.count(False):
         raise CommandError(f"{failures} of {len(verdicts)} checks failed.")
     print(f"All {len(verdicts)} checks passed.")
+
+
+def _check(processor: str, runners: Runners, problems: list[Problem]) -> Iterator[bool]:
+    for problem in problems:
+        for name, (runner, dtypes) in runners.items():
+            for dtype in dtypes:
+                kernel, results = runner(problem, dtype)
+                error, limit = _largest_error(results, problem.expected), TOLERANCES[dtype]
+                verdict = "ok" if error <= limit else "FAILED"
+                if not kernel.startswith(processor) or kernel.split()[-1] != problem.path:
+                    verdict = f"FAILED: expected the {processor} {problem.path} kernel"
+                print(f"{kernel:<32}{name:<10}{dtype:<10}{error:8.0e}{limit:9.0e}  {verdict}")
+                yield verdict == "ok"
+
+
+def _gpus() -> list[str]:
+    if not (is_installed("torch") and _core.cuda_architectures()):
+        return []
+    import torch
+
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 
 def _problems() -> list[Problem]:
@@ -71,8 +93,8 @@ def _problems() -> list[Problem]:
     # tiles with a few holes, and skipped ones. In the second, some queries see nothing.
     keys = np.arange(length)
     draws = generator.random((length, length))
-    holed = (draws < 0.99) & (keys < 300)
-    scattered = draws < 0.01
+    holed = (draws < 0.99) & (keys < 450)
+    scattered = draws < 0.004
 
     def problem(path: str, mask: Mask, visible: NDArray[np.bool_]) -> Problem:
         q, k, v, upstream = inputs
@@ -89,16 +111,17 @@ def _run_numpy(problem: Problem, dtype: str) -> tuple[str, list[Floats]]:
     return explain(q, k, v, problem.mask).kernel, [attention(q, k, v, problem.mask)]
 
 
-def _run_torch(problem: Problem, dtype: str) -> tuple[str, list[Floats]]:
+def _run_torch(device: str, problem: Problem, dtype: str) -> tuple[str, list[Floats]]:
     import torch
 
     q, k, v, upstream = (
-        torch.tensor(array, dtype=getattr(torch, dtype), requires_grad=True)
+        torch.tensor(array, dtype=getattr(torch, dtype), device=device, requires_grad=True)
         for array in problem.inputs
     )
     out = attention(q, k, v, problem.mask)
     results = (out, *torch.autograd.grad(out, (q, k, v), upstream))
-    return explain(q, k, v, problem.mask).kernel, [x.detach().double().numpy() for x in results]
+    kernel = explain(q, k, v, problem.mask).kernel
+    return kernel, [x.double().numpy(force=True) for x in results]
 
 
 def _largest_error(results: list[Floats], expected: list[Floats]) -> float:

@@ -67,6 +67,11 @@ MASKWISE_DEVICE std::int64_t afresh(std::int64_t value) {
   asm volatile("" : "+l"(value));
   return value;
 }
+MASKWISE_DEVICE int thread_index_afresh() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
 
 MASKWISE_DEVICE int count_bits(std::uint32_t word) { return __popc(word); }
 /// `word` is not 0.
@@ -142,8 +147,9 @@ MASKWISE_DEVICE void multiply_add(float* upper, float* lower, const std::uint32_
 #undef MASKWISE_MMA
 }
 
+// Left to choose, the compiler spills registers to make room for one more thread block.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads)
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
     run_kernel(const __grid_constant__ typename Kernel::Arguments arguments) {
   Kernel::run(arguments);
 }

@@ -19,7 +19,7 @@ struct TileBits {
   MASKWISE_DEVICE void fill(const PlanView& plan, Index batch, const Tile& tile,
                             const IsWanted& is_wanted) {
     MASKWISE_UNROLLED_BY(1)
-    for (int index = thread_index(); index < kQueries * kWords; index += kThreads) {
+    for (int index = thread_index_afresh(); index < kQueries * kWords; index += kThreads) {
       const int query = index / kWords;
       const RowId row{batch, tile.head, tile.query + query};
       Word word = 0;
@@ -158,16 +158,22 @@ class Pairs {
     const Key query = tile_.query + first_query_;
     const Key key = tile_.key + first_key_;
     std::byte* first = array.row(batch_, tile_.head, query).data + (key * array.strides[3]);
-    const Index query_stride = afresh(array.strides[2]);
-    const Index key_stride = afresh(array.strides[3]);
-    const auto queries_left = static_cast<Key>(afresh(call_.plan.queries - query));
-    const auto keys_left = static_cast<Key>(afresh(call_.plan.keys - key));
-    for_each([&](int row, int column, int query_offset, int key_offset) {
-      if (query_offset >= queries_left || key_offset >= keys_left) return;
-      use(row, column,
-          *reinterpret_cast<Stored*>(first + (query_offset * query_stride) +
-                                     (key_offset * key_stride)));
-    });
+    const Index queries_left = call_.plan.queries - query;
+    const Index keys_left = call_.plan.keys - key;
+    // One row at a time: with all loads and addresses at once, the registers would not suffice.
+    MASKWISE_UNROLLED
+    for (int row = 0; row < Values::kRows; ++row) {
+      sync_warp();
+      const Index step = afresh(array.strides[kByQuery ? 3 : 2]);
+      std::byte* line = first + (Values::row_offset(row) * afresh(array.strides[kByQuery ? 2 : 3]));
+      const bool is_inside = Values::row_offset(row) < (kByQuery ? queries_left : keys_left);
+      const auto columns = static_cast<Key>(is_inside ? (kByQuery ? keys_left : queries_left) : 0);
+      MASKWISE_UNROLLED
+      for (int column = 0; column < Values::kColumns; ++column) {
+        const int offset = Values::column_offset(column);
+        if (offset < columns) use(row, column, *reinterpret_cast<Stored*>(line + (offset * step)));
+      }
+    }
   }
 
  private:

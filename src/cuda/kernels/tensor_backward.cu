@@ -88,11 +88,8 @@ struct TensorBackward {
       Operand<16, kOwned> transposed;
       MASKWISE_UNROLLED
       for (int k = 0; k < kOwned / 16; ++k) {
-        std::uint32_t square[4];
-        kExchange.template load_square<true>(square, 16 * k, first_query);
-        MASKWISE_UNROLLED
-        for (int part = 0; part < 4; ++part)
-          transposed.squares[k][0][part] = square[(part % 2 * 2) + (part / 2)];
+        kExchange.template load_square<true, Corners::kAcrossFirst>(transposed.squares[k][0], 16 * k,
+                                                                    first_query);
       }
       Shares shares{};
       add_product<Half>(shares, transposed, Owned{0}, first_feature, is_guarded);

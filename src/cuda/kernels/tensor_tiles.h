@@ -7,6 +7,7 @@
 namespace maskwise::detail::gpu {
 
 inline constexpr int kTensorThreads = 128;
+inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 /// The exponent bits of both halves of a word.
 template <class Half>
@@ -18,6 +19,9 @@ template <class Half>
 MASKWISE_DEVICE std::uint32_t nonfinite_tops(std::uint32_t halves) {
   return ((halves & kExponents<Half>)+(0x80008000U - kExponents<Half>)) & 0x80008000U;
 }
+
+/// Which corner of a square comes after the upper left one. The lower right one is last.
+enum class Corners : std::uint8_t { kDownFirst, kAcrossFirst };
 
 template <int kTileRows, int kWidth>
 struct SharedTile {
@@ -32,14 +36,15 @@ struct SharedTile {
   /// Starts to copy a head's rows from `first` on. What lies outside the tensor is zero.
   MASKWISE_DEVICE void start_loading(const Tensor& tensor, Index batch, Index head,
                                      Key first) const {
+    const Place own;
     const int bytes =
-        std::clamp(2 * (static_cast<int>(tensor.shape[3]) - own_column()), 0, int{kCopyBytes});
-    const Key rows_left = static_cast<Key>(tensor.shape[2]) - first - own_row();
-    const std::byte* from = tensor.row(batch, head, first + own_row()).data + (2 * own_column());
+        std::clamp(2 * (static_cast<int>(tensor.shape[3]) - own.column), 0, int{kCopyBytes});
+    const Key rows_left = static_cast<Key>(tensor.shape[2]) - first - own.row;
+    const std::byte* from = tensor.row(batch, head, first + own.row).data + (2 * own.column);
     MASKWISE_UNROLLED
     for (int row = 0; row < kTileRows; row += kRowsAtOnce) {
       const bool is_inside = row < rows_left && bytes > 0;
-      start_copy(at(own_row() + row, own_column()), is_inside ? from : tensor.data,
+      start_copy(at(own.row + row, own.column), is_inside ? from : tensor.data,
                  is_inside ? bytes : 0);
       from += kRowsAtOnce * tensor.strides[2];
     }
@@ -51,32 +56,39 @@ struct SharedTile {
     struct alignas(kCopyBytes) Piece {
       std::uint32_t words[4];
     };
+    const Place own;
     std::uint32_t found = 0;
     MASKWISE_UNROLLED_BY(2)
     for (int row = 0; row < kTileRows; row += kRowsAtOnce) {
-      const Piece piece = *shared_at<Piece>(at(own_row() + row, own_column()));
+      const Piece piece = *shared_at<Piece>(at(own.row + row, own.column));
       MASKWISE_UNROLLED
       for (const std::uint32_t word : piece.words) found |= nonfinite_tops<Half>(word);
     }
     return found != 0;
   }
 
-  /// The 16 x 16 square from a row and a column, as four matrices: upper left, lower left, upper
-  /// right, lower right.
-  template <bool kTransposed>
+  /// The 16 x 16 square from a row and a column, as four matrices. An operand's registers must be
+  /// neighbours, so the right order saves moving them.
+  template <bool kTransposed, Corners kOrder = Corners::kDownFirst>
   MASKWISE_DEVICE void load_square(std::uint32_t (&to)[4], int row, int column) const {
-    load_matrices<kTransposed>(
-        to, at(lane_index() % 16, lane_index() / 16 * 8) + (row * kPitch) + (2 * column));
+    const int first = lane_index() & 8;
+    const int second = (lane_index() & 16) / 2;
+    const int own = kOrder == Corners::kDownFirst ? at(first, second) : at(second, first);
+    load_matrices<kTransposed>(to, own + (((lane_index() & 7) + row) * kPitch) + (2 * column));
   }
 
  private:
   static constexpr int kPiecesInRow = 2 * kWidth / kCopyBytes;
   static constexpr int kRowsAtOnce = kTensorThreads / kPiecesInRow;
 
-  static MASKWISE_DEVICE int own_row() { return thread_index() / kPiecesInRow; }
-  static MASKWISE_DEVICE int own_column() {
-    return thread_index() % kPiecesInRow * (kCopyBytes / 2);
-  }
+  /// Of the first piece that a thread copies.
+  struct Place {
+    unsigned thread = thread_index_afresh();
+    int row = static_cast<int>(thread / kPiecesInRow);
+    int column = static_cast<int>(thread % kPiecesInRow) * (kCopyBytes / 2);
+
+    MASKWISE_DEVICE Place() {}  // NOLINT(modernize-use-equals-default): it runs on the GPU.
+  };
 };
 
 /// products += left right^T, over all their columns, for the rows of `left` from `first_row`.
@@ -93,13 +105,13 @@ MASKWISE_DEVICE void add_dots(Fragment<float, kRows, kColumns>& products,
     MASKWISE_UNROLLED
     for (int n = 0; n < kColumns / 16; ++n) {
       std::uint32_t b[4];
-      right.template load_square<false>(b, 16 * n, feature);
+      right.template load_square<false, Corners::kAcrossFirst>(b, 16 * n, feature);
       MASKWISE_UNROLLED
       for (int m = 0; m < kRows / 16; ++m) {
         float* upper = products.at[2 * m] + (4 * n);
         float* lower = products.at[(2 * m) + 1] + (4 * n);
-        multiply_add<Half>(upper, lower, a[m], b[0], b[2]);
-        multiply_add<Half>(upper + 2, lower + 2, a[m], b[1], b[3]);
+        multiply_add<Half>(upper, lower, a[m], b[0], b[1]);
+        multiply_add<Half>(upper + 2, lower + 2, a[m], b[2], b[3]);
       }
     }
   }
@@ -119,69 +131,75 @@ struct Operand {
     });
     return operand;
   }
+
+  template <class Change>
+  MASKWISE_DEVICE void change(const Change& changed) {
+    Fragment<float, kRows, kDepth / 2>::for_each([&](int row, int pair) {
+      std::uint32_t& both = squares[pair / 2][row / 2][(pair % 2 * 2) + (row % 2)];
+      both = changed(both);
+    });
+  }
 };
 
-/// As `multiply_add`, but a kLeftOut in `a` is not spoilt by an infinity or a NaN in b. Where other
-/// entries meet one, the sum becomes NaN.
-template <class Half>
-MASKWISE_DEVICE void multiply_add_guarded(float* upper, float* lower, const std::uint32_t (&a)[4],
-                                          std::uint32_t b0, std::uint32_t b1) {
-  const auto halves_of = [](std::uint32_t tops) { return (tops >> 15U) * 0xffffU; };
-  const std::uint32_t bad0 = nonfinite_tops<Half>(b0);
-  const std::uint32_t bad1 = nonfinite_tops<Half>(b1);
-  multiply_add<Half>(upper, lower, a, b0 & ~halves_of(bad0), b1 & ~halves_of(bad1));
-  // 0x4000 is 2 in both types.
-  std::uint32_t counted[4];
-  MASKWISE_UNROLLED
-  for (int part = 0; part < 4; ++part) {
-    counted[part] = ((a[part] & 0xffffU) != 0x8000U ? 0x4000U : 0) |
-                    ((a[part] >> 16U) != 0x8000U ? 0x40000000U : 0);
-  }
-  float meetings[4] = {};
-  multiply_add<Half>(meetings, meetings + 2, counted, bad0 >> 1U, bad1 >> 1U);
-  MASKWISE_UNROLLED
-  for (int part = 0; part < 4; ++part) {
-    if (meetings[part] > 0)
-      (part < 2 ? upper : lower)[part % 2] = std::numeric_limits<float>::quiet_NaN();
-  }
-}
-
-template <class Half, bool kGuarded, int kRows, int kColumns, int kDepth, int kWidth>
-MASKWISE_DEVICE void add_product_with(Fragment<float, kRows, kColumns>& sums,
-                                      const Operand<kRows, kDepth>& left,
-                                      SharedTile<kDepth, kWidth> right, int first_column) {
+/// Calls `use(upper, lower, a, b0, b1)` with the operands of each `multiply_add` of a product.
+/// A rare one is held back from loading ahead, which would cost the whole kernel registers.
+template <bool kIsRare, int kRows, int kColumns, int kDepth, int kWidth, class Use>
+MASKWISE_DEVICE void for_each_step(Fragment<float, kRows, kColumns>& sums,
+                                   const Operand<kRows, kDepth>& left,
+                                   SharedTile<kDepth, kWidth> right, int first_column,
+                                   const Use& use) {
   MASKWISE_UNROLLED
   for (int k = 0; k < kDepth / 16; ++k) {
     MASKWISE_UNROLLED
     for (int n = 0; n < kColumns / 16; ++n) {
       std::uint32_t b[4];
+      if constexpr (kIsRare) sync_warp();
       right.template load_square<true>(b, 16 * k, first_column + (16 * n));
       MASKWISE_UNROLLED
       for (int part = 0; part < kRows / 8; ++part) {
         const int m = part / 2;
         const int side = part % 2 * 2;
-        float* upper = sums.at[2 * m] + (4 * n) + side;
-        float* lower = sums.at[(2 * m) + 1] + (4 * n) + side;
-        if constexpr (kGuarded) {
-          multiply_add_guarded<Half>(upper, lower, left.squares[k][m], b[side], b[side + 1]);
-        } else {
-          multiply_add<Half>(upper, lower, left.squares[k][m], b[side], b[side + 1]);
-        }
+        use(sums.at[2 * m] + (4 * n) + side, sums.at[(2 * m) + 1] + (4 * n) + side,
+            left.squares[k][m], b[side], b[side + 1]);
       }
     }
   }
 }
 
-/// sums += left right, for the columns of `right` from `first_column`. It must be guarded if a
-/// kLeftOut may meet an infinity or a NaN.
+/// sums += left right, for the columns of `right` from `first_column`.
+///
+/// It must be guarded if a kLeftOut may meet an infinity or a NaN. Those then count as 0, and a
+/// second product finds the sums in which other entries met one, to make them NaN.
 template <class Half, class Sums, class Left, class Right>
-MASKWISE_DEVICE void add_product(Sums& sums, const Left& left, Right right, int first_column,
+MASKWISE_DEVICE void add_product(Sums& sums, Left left, Right right, int first_column,
                                  bool is_guarded) {
-  if (is_guarded) {
-    add_product_with<Half, true>(sums, left, right, first_column);
-  } else {
-    add_product_with<Half, false>(sums, left, right, first_column);
+  using Pair = std::uint32_t;
+  if (!is_guarded) {
+    for_each_step<false>(sums, left, right, first_column,
+                  [](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
+                    multiply_add<Half>(upper, lower, a, b0, b1);
+                  });
+    return;
   }
+  const auto finite = [](Pair b) { return b & ~((nonfinite_tops<Half>(b) >> 15U) * 0xffffU); };
+  for_each_step<true>(sums, left, right, first_column,
+                [&](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
+                  multiply_add<Half>(upper, lower, a, finite(b0), finite(b1));
+                });
+  // 0x4000 is 2 in both types.
+  left.change([](Pair a) {
+    return ((a & 0xffffU) != 0x8000U ? 0x4000U : 0) | ((a >> 16U) != 0x8000U ? 0x40000000U : 0);
+  });
+  for_each_step<true>(sums, left, right, first_column,
+                [](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
+                  float met[4] = {};
+                  multiply_add<Half>(met, met + 2, a, nonfinite_tops<Half>(b0) >> 1U,
+                                     nonfinite_tops<Half>(b1) >> 1U);
+                  MASKWISE_UNROLLED
+                  for (int part = 0; part < 4; ++part) {
+                    if (met[part] > 0) (part < 2 ? upper : lower)[part % 2] = kNaN;
+                  }
+                });
 }
 
 /// Writes `factor` times a lane's part of a matrix row, whose first column is `first` of `to`.

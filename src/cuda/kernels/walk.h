@@ -31,20 +31,19 @@ class KeyWalk {
       if (row_of(part).query >= call.shape.queries) continue;
       const BlockSummary block = block_at(call.plan, row_of(part));
       if (is_sparse(call, block)) {
-        has_foreign_rows_ = true;
+        flags_ |= kHasForeignRows;
         continue;
       }
-      own_parts_ |= 1U << part;
+      flags_ |= (1U << part) | (block.is_biased ? kIsBiased : 0);
       next_ = smaller(next_, block.begin / kKeys * kKeys);
       end_ = larger(end_, block.end);
-      is_biased_ = is_biased_ || block.is_biased;
     }
   }
 
   /// False for a row that is past the last, or is the row kernel's.
   MASKWISE_DEVICE bool owns(int row) const {
     return first_.query + row < call_.shape.queries &&
-           ((own_parts_ >> (row / kBlockRows)) & 1U) != 0;
+           ((flags_ >> (row / kBlockRows)) & 1U) != 0;
   }
 
   MASKWISE_DEVICE Tile next() {
@@ -54,7 +53,7 @@ class KeyWalk {
       Cells all{0, ~Word{0}};
       MASKWISE_UNROLLED
       for (int part = 0; part < kParts; ++part) {
-        if (((own_parts_ >> part) & 1U) == 0) continue;
+        if (((flags_ >> part) & 1U) == 0) continue;
         const Cells cells = cells_at(call_.plan, row_of(part), cell / 32);
         all = {all.seen | cells.seen, all.full & cells.full};
       }
@@ -65,15 +64,17 @@ class KeyWalk {
       }
       next_ += kKeys;
       const bool is_full =
-          ((all.full >> (cell % 32)) & 1U) != 0 && next_ <= call_.plan.keys && !has_foreign_rows_;
+          ((all.full >> (cell % 32)) & 1U) != 0 && next_ <= call_.plan.keys && (flags_ & kHasForeignRows) == 0;
       return {static_cast<Key>(first_.head), static_cast<Key>(first_.query), next_ - kKeys,
-              !is_full, is_biased_};
+              !is_full, (flags_ & kIsBiased) != 0};
     }
     return {0, 0, kNoKey, false, false};
   }
 
  private:
   static constexpr int kParts = (kQueries + kBlockRows - 1) / kBlockRows;
+  static constexpr unsigned kHasForeignRows = 1U << kParts;
+  static constexpr unsigned kIsBiased = 2U << kParts;
 
   MASKWISE_DEVICE RowId row_of(int part) const {
     return {first_.batch, first_.head, first_.query + (part * kBlockRows)};
@@ -83,9 +84,7 @@ class KeyWalk {
   RowId first_;
   Key next_ = kNoKey;
   Key end_ = 0;
-  unsigned own_parts_ = 0;
-  bool has_foreign_rows_ = false;
-  bool is_biased_ = false;
+  unsigned flags_ = 0;  // A bit for each part that it owns, and those above: registers are short.
 };
 
 /// The tiles of kQueries queries, in all heads of a group, that see some of kKeys keys. `first`

@@ -29,27 +29,28 @@ from .workload import Workload
 
 def attention_rows(case: AttentionCase, settings: Settings) -> Iterator[Row]:
     workload = Workload(case, settings.dtype)
+    on_cpu = case.device == "cpu"
     for which in case.passes:
-        goals = [goal for goal in case.goals if _applies(goal, which, settings)]
+        goals = [goal for goal in case.goals if _applies(goal, case, which, settings)]
         peers = [goal.peer for goal in goals if isinstance(goal, Faster | Within | Overhead)]
         probes = list(Probe) if any(isinstance(goal, Scaling) for goal in goals) else [Probe.PEAK]
-        times = measure(workload, which, peers, settings.seconds, probes)
+        times = measure(workload, which, peers, settings.seconds, probes if on_cpu else ())
         speed = workload.useful_flop(which) / times[Contender.OURS]
         for goal in goals:
             row = _judge(goal, case, which, times, speed, settings)
-            if not settings.has_full_targets:
+            if on_cpu and not settings.has_full_targets:
                 row = _with_only_sdpa_to_beat(row, goal)
             if goal is goals[0]:
-                share = speed * times[Probe.PEAK]
-                row = replace(row, speed=f"{speed / 1e9:.0f} {share:4.0%}")
-                row = replace(row, kernel=workload.kernel())
+                share = f" {speed * times[Probe.PEAK]:4.0%}" if on_cpu else ""
+                row = replace(row, speed=f"{speed / 1e9:.0f}{share}", kernel=workload.kernel())
             yield row
 
 
-def _applies(goal: Goal, which: Pass, settings: Settings) -> bool:
+def _applies(goal: Goal, case: AttentionCase, which: Pass, settings: Settings) -> bool:
     match goal:
         case Faster(peer=Contender.FLEX):
-            return settings.flex and which is Pass.FORWARD  # It has no backward on a CPU.
+            # It has no backward on a CPU.
+            return settings.flex and (which is Pass.FORWARD or case.device != "cpu")
         case Faster() | Within():
             return True
         case Scaling():
@@ -111,4 +112,9 @@ def _extra_memory(case: AttentionCase, settings: Settings) -> int:
         for workload in (short, full)
     )
     warm_up()
-    return peak_growth(call) - full.q.nbytes
+    if case.device == "cpu":
+        return peak_growth(call) - full.q.nbytes
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    call()
+    return torch.accelerator.max_memory_allocated() - before - full.q.nbytes

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from ..errors import CommandError, require
-from .cases import CASES
+from .cases import CASES, GROUPS
 from .goals import Case
 from .settings import Settings
 
@@ -21,7 +21,7 @@ AVX2_ENVIRONMENT = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("cases", nargs="*", metavar="case", help="the cases to run (default: all)")
+    add("cases", nargs="*", metavar="case", help="cases, or groups of them (default: attention)")
     add("--list", action="store_true", help="show the cases, and run none")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     add("--threads", type=int, help="for both libraries (default: PyTorch's count)")
@@ -39,9 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     cases = _select(arguments.cases)
     if arguments.list:
-        for case in cases:
-            size = str(case.shape) if hasattr(case, "shape") else f"{case.tokens:,} tokens"
-            print(f"{case.name:<16}{size:<21}{case.summary}")
+        _list(cases if arguments.cases else list(CASES.values()))
         return
     _check_numbers(arguments.threads, arguments.seconds)
     require("torch", "torch", "bench")
@@ -68,11 +66,20 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _select(names: list[str]) -> list[Case]:
-    by_name = {case.name: case for case in CASES}
     for name in names:
-        if name not in by_name:
-            raise CommandError(f"there is no case {name!r}; expected one of {', '.join(by_name)}.")
-    return [by_name[name] for name in names or by_name]
+        if name not in CASES and name not in GROUPS:
+            raise CommandError(
+                f"there is no case {name!r}; expected one that --list shows, or one of the groups "
+                f"{', '.join(GROUPS)}."
+            )
+    return [case for name in names or ["attention"] for case in GROUPS.get(name) or [CASES[name]]]
+
+
+def _list(cases: list[Case]) -> None:
+    for group, members in GROUPS.items():
+        for case in (case for case in members if case in cases):
+            size = str(case.shape) if hasattr(case, "shape") else f"{case.tokens:,} tokens"
+            print(f"{case.name:<21}{group:<13}{size:<21}{case.summary}")
 
 
 def _check_numbers(threads: int | None, seconds: float) -> None:

@@ -1,10 +1,11 @@
 """Each way to compute a case, in its best spelling, with its mask built beforehand."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ... import Mask, attention
@@ -28,12 +29,16 @@ def build(contender: Contender, workload: Workload, dropout: float) -> Attend:
             return _sdpa(workload, dropout)
         case Contender.SDPA_4D:
             return _with_head_axis(_sdpa(workload, dropout))
+        case Contender.SDPA_FLASH:
+            return sdpa_kernel(SDPBackend.FLASH_ATTENTION)(_sdpa(workload, dropout))
+        case Contender.SDPA_CUDNN:
+            return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_sdpa(workload, dropout))
         case Contender.SDPA_LOOP:
             assert isinstance(pattern, Sequences)
             return _sdpa_loop(pattern, dropout)
         case Contender.FLEX:
             assert isinstance(pattern, Sequences)
-            return _flex(pattern)
+            return _flex(pattern, workload.case.device)
 
 
 def _ours(workload: Workload, mask: Mask | Tensor | None, dropout: float) -> Attend:
@@ -67,16 +72,18 @@ def _sdpa_loop(pattern: Sequences, dropout: float) -> Attend:
     return attend
 
 
-def _flex(pattern: Sequences) -> Attend:
+@lru_cache(maxsize=1)  # Compiling takes seconds.
+def _flex(pattern: Sequences, device: str) -> Attend:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    ids = torch.from_numpy(pattern.ids())
+    ids = torch.from_numpy(pattern.ids()).to(device)
     reach = pattern.reach
 
     def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         visible = (ids[query] == ids[key]) & (key <= query)
         return visible if reach is None else visible & (query - key <= reach)
 
-    blocks = create_block_mask(is_visible, None, None, len(ids), len(ids), device="cpu")
+    blocks = create_block_mask(is_visible, None, None, len(ids), len(ids), device=device)
+    torch.compiler.reset()  # After a few recompilations, it would run FlexAttention uncompiled.
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return partial(compiled, block_mask=blocks)

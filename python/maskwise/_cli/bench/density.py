@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .cases import RANDOM_SHAPE
+from .attention_cases import RANDOM_SHAPE
 from .goals import AttentionCase, Contender, Pass
 from .measure import measure
 from .patterns import Random

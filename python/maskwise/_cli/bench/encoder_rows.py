@@ -23,9 +23,6 @@ _engines = functools.lru_cache(maxsize=1)(Engines)  # Neighbouring cases share a
 
 def encoder_rows(case: EncoderCase, settings: Settings) -> Iterator[Row]:
     device = case.device
-    if device != "cpu" and not torch.cuda.is_available():
-        yield Row(case.name, "forward", SDPA, None, kernel="needs a GPU")
-        return
     engines = _engines(case.architecture, settings, device)
     batches = [_batch(lengths, engines.config.vocab_size, device) for lengths in case.batches]
     contenders: Mapping[str, Engine | None] = (
@@ -38,7 +35,7 @@ def encoder_rows(case: EncoderCase, settings: Settings) -> Iterator[Row]:
         runs = {OURS: _training(engines.ours, batches), SDPA: _training(engines.theirs, batches)}
     else:
         runs = {name: _inference(engine, batches) for name, engine in present.items()}
-    timers = {name: timed(_waiting_for(device, run)) for name, run in runs.items()}
+    timers = {name: timed(run, device) for name, run in runs.items()}
     shows_speed = device == "cpu" and not case.trains
     seconds = fastest(
         timers | ({_PEAK: seconds_per_peak_flop} if shows_speed else {}), settings.seconds
@@ -93,14 +90,6 @@ def _training(model: States, batches: Batches) -> Callable[[], object]:
         model.eval().zero_grad()
 
     return step
-
-
-def _waiting_for(device: str, run: Callable[[], object]) -> Callable[[], object]:
-    def run_and_wait() -> None:
-        run()
-        torch.cuda.synchronize(device)
-
-    return run if device == "cpu" else run_and_wait
 
 
 def _flop(case: EncoderCase, engines: Engines) -> int:

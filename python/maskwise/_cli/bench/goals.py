@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, TypeAlias
 
+from .distributed_cases import PlacementCase, RanksCase
+from .encoder_cases import EncoderCase
 from .patterns import UNMASKED, Pattern
 from .training_cases import TrainingCase
 
@@ -23,6 +25,8 @@ class Contender(Enum):
     SDPA = "SDPA"
     SDPA_4D = "SDPA, 4-D view"
     SDPA_LOOP = "SDPA per document"
+    SDPA_FLASH = "SDPA, flash"
+    SDPA_CUDNN = "SDPA, cuDNN"
     FLEX = "FlexAttention"
 
 
@@ -91,6 +95,9 @@ class AttentionCase:
     key_heads: int | None = None
     one_3d_input: bool = False
     """Whether ``q``, ``k`` and ``v`` are one tensor, with no axis for heads."""
+    device: str = "cpu"
+    dtype: str | None = None
+    """That of its targets, if it takes no other."""
     summary: str = ""
 
 
@@ -130,4 +137,6 @@ class JaxCase:
         return self.attention.shape
 
 
-Case: TypeAlias = AttentionCase | PlanCase | JaxCase | TrainingCase
+Case: TypeAlias = (
+    AttentionCase | PlanCase | JaxCase | TrainingCase | EncoderCase | RanksCase | PlacementCase
+)

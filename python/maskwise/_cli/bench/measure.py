@@ -34,7 +34,8 @@ def measure(
         _compare(workload, which, peers)
         timers: dict[Contender | Probe, Timer] = {
             contender: timed(
-                workload.call(build(contender, workload, workload.case.dropout), which)
+                workload.call(build(contender, workload, workload.case.dropout), which),
+                workload.case.device,
             )
             for contender in (Contender.OURS, *peers)
         }

@@ -1,6 +1,6 @@
 """Runs the chosen cases, and prints their rows as they finish."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -8,11 +8,13 @@ from ... import __version__, _core
 from ..errors import CommandError, require
 from ..info import cpu_model
 from .attention_rows import attention_rows
-from .goals import Case, JaxCase, PlanCase
+from .distributed_cases import PlacementCase, RanksCase
+from .encoder_cases import EncoderCase
+from .goals import AttentionCase, Case, JaxCase, PlanCase
 from .jax_rows import jax_rows
 from .plan_rows import plan_rows
 from .settings import Settings
-from .table import HEADER, LEGEND
+from .table import HEADER, LEGEND, Row
 from .training_cases import TrainingCase
 
 
@@ -27,25 +29,47 @@ def describe_machine(settings: Settings) -> str:
 def run_cases(cases: Sequence[Case], settings: Settings) -> None:
     if settings.flex:
         _require_compiler()
+    if any(getattr(case, "device", "cpu") != "cpu" for case in cases):
+        if not torch.cuda.is_available():
+            raise CommandError("these cases need a GPU, and PyTorch finds none.")
+        print(f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}")
     print(f"{LEGEND}\n\n{HEADER}", flush=True)
     verdicts = []
     for case in cases:
-        if isinstance(case, PlanCase):
-            rows = plan_rows(case, settings)
-        elif isinstance(case, JaxCase):
-            rows = jax_rows(case, settings)
-        elif isinstance(case, TrainingCase):
-            require("transformers", "transformers", case.name)
-            from .training_rows import training_rows
-
-            rows = training_rows(case, settings)
-        else:
-            rows = attention_rows(case, settings)
-        for row in rows:
+        for row in _rows(case, settings):
             print(row, flush=True)
             if row.figure is not None and row.figure.is_met is not None:
                 verdicts.append(row.figure.is_met)
     print(f"\n{sum(verdicts)} of {len(verdicts)} targets met.")
+
+
+def _rows(case: Case, settings: Settings) -> Iterator[Row]:
+    """Imports only what the case needs."""
+    if isinstance(case, TrainingCase | EncoderCase):
+        require("transformers", "transformers", case.name)
+    match case:
+        case AttentionCase():
+            return attention_rows(case, settings)
+        case PlanCase():
+            return plan_rows(case, settings)
+        case JaxCase():
+            return jax_rows(case, settings)
+        case TrainingCase():
+            from .training_rows import training_rows
+
+            return training_rows(case, settings)
+        case EncoderCase():
+            from .encoder_rows import encoder_rows
+
+            return encoder_rows(case, settings)
+        case RanksCase():
+            from .distributed_rows import ranks_rows
+
+            return ranks_rows(case, settings)
+        case PlacementCase():
+            from .distributed_rows import placement_rows
+
+            return placement_rows(case)
 
 
 def _require_compiler() -> None:

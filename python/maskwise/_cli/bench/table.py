@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .goals import MIB
 
-_LAYOUT = "{:<15}{:<8}{:<18}{:>10}{:>11}{:>10}{:>11} {:<7}{:>11}  {}"
+_LAYOUT = "{:<21}{:<8}{:<18}{:>10}{:>11}{:>10}{:>11} {:<7}{:>11}  {}"
 
 HEADER = _LAYOUT.format(
     "case", "pass", "against", "ours", "theirs", "result", "target", "", "GFLOP/s", "kernel"

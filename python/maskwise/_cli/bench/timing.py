@@ -14,6 +14,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 FEWEST_ROUNDS = 3
 TURN_SECONDS = 0.03  # Short calls repeat for this long, so that most of them find warm caches.
+GPU_CALLS = 5  # In a model, a GPU's calls follow each other with no wait between them.
 
 
 def fastest(timers: Mapping[Key, Timer], seconds: float) -> dict[Key, float]:
@@ -31,13 +32,21 @@ def fastest(timers: Mapping[Key, Timer], seconds: float) -> dict[Key, float]:
     return best
 
 
-def timed(call: Callable[[], object]) -> Timer:
+def timed(call: Callable[[], object], device: str = "cpu") -> Timer:
     def timer() -> float:
         start = time.perf_counter()
         call()
         return time.perf_counter() - start
 
-    return timer
+    def gpu_timer() -> float:
+        torch.accelerator.synchronize()
+        start = time.perf_counter()
+        for _ in range(GPU_CALLS):
+            call()
+        torch.accelerator.synchronize()
+        return (time.perf_counter() - start) / GPU_CALLS
+
+    return timer if device == "cpu" else gpu_timer
 
 
 def seconds_per_peak_flop() -> float:

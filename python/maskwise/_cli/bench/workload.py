@@ -20,12 +20,13 @@ USEFUL_FLOP = {Pass.FORWARD: 4, Pass.BOTH: 14}
 class Workload:
     def __init__(self, case: AttentionCase, dtype: str) -> None:
         self.case = case
-        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.dtype: torch.dtype = getattr(torch, case.dtype or dtype)
         batch, heads, keys, size = case.shape
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator(case.device).manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=self.dtype, requires_grad=True)
+            empty = torch.empty(shape, dtype=self.dtype, device=case.device)
+            return empty.normal_(generator=generator).requires_grad_()
 
         if case.one_3d_input:
             self.leaves = [draw(batch, keys, size)]
@@ -37,7 +38,7 @@ class Workload:
             self.leaves = [self.q, self.k, self.v]
         self.upstream = draw(*self.q.shape).detach()
         visible = case.pattern.visible(keys)
-        self.visible = None if visible is None else torch.from_numpy(visible)
+        self.visible = None if visible is None else torch.from_numpy(visible).to(case.device)
 
     @cached_property
     def array(self) -> Tensor | None:
@@ -49,7 +50,13 @@ class Workload:
     @cached_property
     def mask(self) -> Mask | Tensor | None:
         """The mask as maskwise gets it: never a plan, so that every call pays for reading it."""
-        return self.case.pattern.structure() if self.case.spelling == "structure" else self.array
+        if self.case.spelling != "structure":
+            return self.array
+        mask = self.case.pattern.structure()
+        if mask is None or self.case.device == "cpu":
+            return mask
+        arrays = tuple(torch.as_tensor(x, device=self.case.device) for x in mask._arrays)
+        return Mask(mask._steps, mask._numbers, arrays)
 
     def kernel(self) -> str:
         q, k, v = (x[:, None] if x.ndim == 3 else x for x in (self.q, self.k, self.v))
