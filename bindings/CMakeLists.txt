@@ -1,11 +1,13 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS ${SKBUILD_SABI_COMPONENT})
 execute_process(
   COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT
   OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS encoder.cpp module.cpp partition.cpp)
+# From Python 3.12 on, one module serves all versions.
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS encoder.cpp module.cpp partition.cpp)
 target_link_libraries(_core PRIVATE maskwise::maskwise)
 
 # JAX support needs only jaxlib's headers. Importing jaxlib to find them would load XLA.
@@ -25,10 +27,10 @@ endif()
 
 install(TARGETS _core LIBRARY DESTINATION maskwise COMPONENT python)
 
-# The same module with an emulated GPU, which `pytest --emulate-gpu` loads in its place.
+# The same module with an emulated GPU, which `pytest --gpu=FILE` loads in its place.
 if(TARGET maskwise_emulated)
   get_target_property(sources _core SOURCES)
-  nanobind_add_module(_emulated_core NB_SUPPRESS_WARNINGS ${sources})
+  nanobind_add_module(_emulated_core STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
   set_target_properties(_emulated_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY emulated
                                                   EXPORT_COMPILE_COMMANDS OFF)
   target_include_directories(_emulated_core PRIVATE $<TARGET_PROPERTY:_core,INCLUDE_DIRECTORIES>)

@@ -185,6 +185,8 @@ void bind_machine(nb::module_& module) {
 
 NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);  // Autograd graphs may hold plans until the process ends.
+  const nanobind::object thread = nanobind::module_::import_("threading").attr("main_thread")();
+  maskwise::python::main_thread = nanobind::cast<unsigned long>(thread.attr("ident"));
   maskwise::python::bind_masks(module);
   maskwise::python::bind_plans(module);
   maskwise::python::bind_partition(module);

@@ -14,6 +14,14 @@ namespace maskwise::python {
 /// A count, and the address of torch_parallel_for. 0 stands for maskwise's own.
 using Threads = std::pair<int, std::uintptr_t>;
 
+/// The only thread on which Python handles signals.
+inline unsigned long main_thread = 0;
+
+inline void handle_signals() {
+  const nanobind::gil_scoped_acquire acquire;
+  if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
+}
+
 /// Calls `use(runtime)` without the GIL. The environment is read before, while no Python thread can
 /// be changing it.
 template <class Use>
@@ -22,6 +30,7 @@ auto with_runtime(Threads threads, const Use& use) {
   Runtime runtime;
   if (threads.first > 0) runtime.threads = threads.first;
   if (threads.second != 0) runtime.executor = &executor;
+  if (PyThread_get_thread_ident() == main_thread) runtime.poll = handle_signals;
   const nanobind::gil_scoped_release release;
   return use(runtime);
 }

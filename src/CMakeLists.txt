@@ -13,7 +13,6 @@ add_library(
   cpu/backward.cpp
   cpu/bias_gradient.cpp
   cpu/block.cpp
-  cpu/dispatch.cpp
   cpu/encoder.cpp
   cpu/explain.cpp
   cpu/forward.cpp
@@ -51,34 +50,54 @@ add_library(maskwise_internals INTERFACE)
 target_include_directories(maskwise_internals INTERFACE . ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(
   maskwise_internals
-  INTERFACE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall -Wextra -ffp-contract=off>)
+  INTERFACE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall -Wextra -ffp-contract=off>
+            $<$<COMPILE_LANG_AND_ID:CXX,MSVC>:/W3 /fp:precise /permissive- /bigobj /utf-8>)
 target_link_libraries(maskwise_common PRIVATE maskwise_internals)
-set(objects $<TARGET_OBJECTS:maskwise_common>)
 
 # The linker keeps the first copy of an inline function that it meets, so these come in order of
 # what they need, and never under link-time optimisation.
-function(add_kernels set)
-  string(TOUPPER ${set} upper)
-  add_library(maskwise_${set} OBJECT cpu/kernels/kernels.cpp)
-  target_link_libraries(maskwise_${set} PRIVATE maskwise_internals)
-  target_compile_definitions(maskwise_${set} PRIVATE MASKWISE_FOR_${upper})
-  target_compile_options(maskwise_${set} PRIVATE ${ARGN})
-  set_target_properties(maskwise_${set} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
-  set(objects ${objects} $<TARGET_OBJECTS:maskwise_${set}> PARENT_SCOPE)
+function(add_kernels name source set)
+  add_library(maskwise_${name} OBJECT cpu/kernels/${source})
+  target_link_libraries(maskwise_${name} PRIVATE maskwise_internals)
+  target_compile_definitions(maskwise_${name} PRIVATE MASKWISE_FOR_${set})
+  target_compile_options(maskwise_${name} PRIVATE ${ARGN})
+  set_target_properties(maskwise_${name} PROPERTIES INTERPROCEDURAL_OPTIMIZATION OFF)
+  set(kernels ${kernels} $<TARGET_OBJECTS:maskwise_${name}> PARENT_SCOPE)
 endfunction()
 
-add_kernels(scalar)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" processor)
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor ${CMAKE_OSX_ARCHITECTURES})
+elseif(MSVC)
+  string(TOLOWER "${CMAKE_CXX_COMPILER_ARCHITECTURE_ID}" processor)
+endif()
+
+add_kernels(scalar kernels.cpp SCALAR)
+if(processor MATCHES "^(x86_64|amd64|x64)$")
   if(MSVC)
     set(avx2_flags /arch:AVX2)
     set(avx512_flags /arch:AVX512)
   else()
     set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
+    if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+      # It spills vectors as if Windows aligned the stack to their size.
+      list(APPEND avx2_flags -Wa,-muse-unaligned-vector-move)
+    endif()
     set(avx512_flags ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
   endif()
-  add_kernels(avx2 ${avx2_flags})
-  add_kernels(avx512 ${avx512_flags})
-  target_compile_definitions(maskwise_common PRIVATE MASKWISE_X86_KERNELS)
+  add_kernels(avx2 kernels.cpp AVX2 ${avx2_flags})
+  add_kernels(avx512 kernels.cpp AVX512 ${avx512_flags})
+  set(vector_kernels ${kernels})
+  add_kernels(pairs pair_kernels.cpp AVX512 ${avx512_flags}
+              $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-mavx512bf16>)
+  set(vector_sets MASKWISE_X86_KERNELS)
+  set(pair_sets MASKWISE_PAIR_KERNELS)
+else()
+  if(processor MATCHES "^(aarch64|arm64)$")
+    add_kernels(neon kernels.cpp NEON)
+    set(vector_sets MASKWISE_ARM_KERNELS)
+  endif()
+  set(vector_kernels ${kernels})
 endif()
 
 # What the host does for a GPU.
@@ -93,14 +112,16 @@ add_library(
   plan/gpu/transfer.cpp)
 target_link_libraries(maskwise_gpu PRIVATE maskwise_internals)
 
-set_property(GLOBAL PROPERTY maskwise_objects ${objects})
+# For the tests' emulation, which brings its own models of the bfloat16 instructions.
+set(maskwise_vector_kernels ${vector_kernels} PARENT_SCOPE)
+set(maskwise_vector_sets ${vector_sets} PARENT_SCOPE)
 
 # A whole library, from the common objects and these sources.
 function(add_maskwise name)
-  get_property(objects GLOBAL PROPERTY maskwise_objects)
-  add_library(${name} STATIC ${objects} ${ARGN})
+  add_library(${name} STATIC $<TARGET_OBJECTS:maskwise_common>
+                             ${maskwise_SOURCE_DIR}/src/cpu/dispatch.cpp ${ARGN})
   target_compile_features(${name} PUBLIC cxx_std_20)
-  target_include_directories(${name} PUBLIC ${maskwise_SOURCE_DIR}/include)
+  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${maskwise_SOURCE_DIR}/include>)
   target_link_libraries(${name} PRIVATE $<BUILD_INTERFACE:maskwise_internals> Threads::Threads)
 endfunction()
 
@@ -108,6 +129,7 @@ include(cuda/toolkit.cmake)
 if(CMAKE_CUDA_COMPILER_LOADED AND MASKWISE_CUDA)
   add_maskwise(
     maskwise
+    ${kernels}
     $<TARGET_OBJECTS:maskwise_gpu>
     base/gpu/copies.cu
     base/gpu/driver.cpp
@@ -123,6 +145,9 @@ if(CMAKE_CUDA_COMPILER_LOADED AND MASKWISE_CUDA)
     plan/gpu/words.cu)
   use_cuda(maskwise)
 else()
-  add_maskwise(maskwise cuda/absent.cpp)
+  add_maskwise(maskwise ${kernels} no_gpu.cpp)
 endif()
+target_compile_definitions(maskwise PRIVATE ${vector_sets} ${pair_sets})
 add_library(maskwise::maskwise ALIAS maskwise)
+
+include(package.cmake)

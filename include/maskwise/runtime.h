@@ -11,11 +11,12 @@
 
 namespace maskwise {
 
-enum class InstructionSet : std::uint8_t { kScalar, kAvx2, kAvx512 };
+/// The last two are kAvx512, with bfloat16 inputs multiplied as they are.
+enum class InstructionSet : std::uint8_t { kScalar, kNeon, kAvx2, kAvx512, kAvx512Bf16, kAmx };
 
 std::string_view name(InstructionSet set);
 
-/// The sets that both this build and this CPU have, slowest first.
+/// The sets that both this build and this CPU have, in the order above.
 std::vector<InstructionSet> available_instruction_sets();
 
 /// The fastest available set that the environment variable MASKWISE_ISA allows.
@@ -58,6 +59,9 @@ struct Runtime {
   std::optional<Gpu> gpu{};  ///< Missing for the CPU.
   /// Clamp a mask's lengths, offsets and indices into range, as a GPU does, and throw for none.
   bool clamps_indices = false;
+  /// Called on the calling thread, a few times a second while the CPU works. It may throw to stop
+  /// the call, whose outputs are then unfinished.
+  std::function<void()> poll{};
 };
 
 /// Times a few milliseconds of fp32 multiply-adds on registers, and returns FLOP per second.

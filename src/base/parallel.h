@@ -13,6 +13,10 @@ namespace maskwise::detail {
 /// exception, after which no further task starts.
 void parallel_for(const Runtime& runtime, Index count, const std::function<void(Index)>& task);
 
+/// A long task calls this between its steps. It throws if the runtime's `poll` does, or if another
+/// task has failed.
+void allow_interruption();
+
 /// The runtime with only as many threads as `nanoseconds` of work can keep usefully busy.
 Runtime sized_for(const Runtime& runtime, double nanoseconds);
 

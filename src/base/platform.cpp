@@ -12,8 +12,11 @@
 #include <sched.h>
 #include <unistd.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
-#ifdef _M_X64
+#if defined(_M_X64) && defined(_MSC_VER)
 #include <intrin.h>
 #elif defined(__x86_64__)
 #include <cpuid.h>
@@ -44,18 +47,18 @@ namespace {
 
 using Registers = std::array<std::uint32_t, 4>;  // eax, ebx, ecx, edx
 
-#ifdef _M_X64
-Registers cpuid(int leaf) {
+#ifdef _MSC_VER
+Registers cpuid(int leaf, int part = 0) {
   Registers registers{};
-  __cpuidex(reinterpret_cast<int*>(registers.data()), leaf, 0);
+  __cpuidex(reinterpret_cast<int*>(registers.data()), leaf, part);
   return registers;
 }
 
 std::uint32_t saved_state() { return static_cast<std::uint32_t>(_xgetbv(0)); }
 #else
-Registers cpuid(int leaf) {
+Registers cpuid(int leaf, int part = 0) {
   Registers registers{};
-  __cpuid_count(leaf, 0, registers[0], registers[1], registers[2], registers[3]);
+  __cpuid_count(leaf, part, registers[0], registers[1], registers[2], registers[3]);
   return registers;
 }
 
@@ -66,13 +69,14 @@ std::uint32_t saved_state() {
 }
 #endif
 
-InstructionSet best_set() {
+bool has(std::uint32_t bits, std::uint32_t all) { return (bits & all) == all; }
+
+InstructionSet widest_vectors() {
   constexpr std::uint32_t kFmaXsaveAvxF16c = (1U << 12U) | (1U << 27U) | (1U << 28U) | (1U << 29U);
   constexpr std::uint32_t kBmiAvx2Bmi2 = (1U << 3U) | (1U << 5U) | (1U << 8U);
   constexpr std::uint32_t kAvx512FDqBwVl = (1U << 16U) | (1U << 17U) | (1U << 30U) | (1U << 31U);
   constexpr std::uint32_t kYmmState = 0x06;
   constexpr std::uint32_t kZmmState = 0xe6;
-  const auto has = [](std::uint32_t bits, std::uint32_t all) { return (bits & all) == all; };
 
   if (cpuid(0)[0] < 7 || !has(cpuid(1)[2], kFmaXsaveAvxF16c)) return InstructionSet::kScalar;
   const std::uint32_t features = cpuid(7)[1];
@@ -82,11 +86,41 @@ InstructionSet best_set() {
   return InstructionSet::kAvx512;
 }
 
+bool has_bfloat16_dots() {
+  return widest_vectors() == InstructionSet::kAvx512 && cpuid(7)[0] >= 1 &&
+         has(cpuid(7, 1)[0], 1U << 5U);
+}
+
+bool may_use_tiles() {
+  constexpr std::uint32_t kAmxBf16AndTile = (1U << 22U) | (1U << 24U);
+  constexpr std::uint32_t kTileState = (1U << 17U) | (1U << 18U);
+  if (!has_bfloat16_dots() || !has(cpuid(7)[3], kAmxBf16AndTile) || !has(saved_state(), kTileState))
+    return false;
+#ifdef __linux__
+  // Linux saves the tiles only for a process that has asked.
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return true;
+#endif
+}
+
 }  // namespace
 
 bool cpu_supports(InstructionSet set) {
-  static const InstructionSet kBest = best_set();
-  return set <= kBest;
+  static const InstructionSet kWidest = widest_vectors();
+  static const bool kHasDots = has_bfloat16_dots();
+  static const bool kHasTiles = may_use_tiles();
+  if (set == InstructionSet::kAmx) return kHasTiles;
+  if (set == InstructionSet::kAvx512Bf16) return kHasDots;
+  return set != InstructionSet::kNeon && set <= kWidest;
+}
+
+bool cpu_prefers(InstructionSet set) {
+  // Intel's bfloat16 dot products are reported to be no faster than its float multiply-adds.
+  static const bool kIsAmd = cpuid(0)[1] == 0x68747541;  // "Auth", of "AuthenticAMD".
+  return cpu_supports(set) && (set != InstructionSet::kAvx512Bf16 || kIsAmd);
 }
 
 FlushDenormals::FlushDenormals() : saved_(_mm_getcsr()) {
@@ -98,7 +132,9 @@ FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
 
 #else
 
-bool cpu_supports(InstructionSet set) { return set == InstructionSet::kScalar; }
+// Every 64-bit Arm processor has NEON, and no other is given those kernels.
+bool cpu_supports(InstructionSet set) { return set <= InstructionSet::kNeon; }
+bool cpu_prefers(InstructionSet set) { return cpu_supports(set); }
 
 FlushDenormals::FlushDenormals() = default;
 FlushDenormals::~FlushDenormals() = default;

@@ -13,6 +13,9 @@ int usable_cpus();
 /// Whether the CPU has the set, and the operating system saves its registers.
 bool cpu_supports(InstructionSet set);
 
+/// Whether it also runs the set faster than the one before.
+bool cpu_prefers(InstructionSet set);
+
 /// While it lives, this thread treats denormal numbers as zero. Softmax makes many, and x86
 /// processors take up to a hundred times longer over each.
 class FlushDenormals {

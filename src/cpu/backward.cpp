@@ -131,7 +131,7 @@ void write_sinks_gradient(const Problem& problem, const std::vector<BackwardTask
 
 void backward(const Problem& problem, const BackwardTensors& tensors, const Runtime& runtime) {
   constexpr double kForwardPasses = 2.5;  // Five products to forward's two.
-  const Passes& kernels = kernels_for(runtime.instruction_set).passes(problem.q.dtype);
+  const Passes& kernels = passes_for(problem, runtime.instruction_set);
   const Schedule schedule(problem, costs_of(problem, kernels), runtime);
   const Runtime sized = sized_for(runtime, kForwardPasses * schedule.nanoseconds());
   BackwardTasks work(problem, schedule, sized.threads);

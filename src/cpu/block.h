@@ -11,6 +11,7 @@ namespace maskwise::detail::cpu {
 inline constexpr Index kMaxBlockStrips = 16;
 inline constexpr Index kMaxBlockLanes = kMaxBlockStrips * kStripRows;
 inline constexpr Index kMaxTileLanes = 64;
+inline constexpr Index kMaxTileKeys = 96;
 
 /// Names some strips of one slice.
 struct Section {

@@ -20,13 +20,14 @@ struct Costs {
 ///
 /// The constants are cycles, fitted to timings of each kernel alone (docs/performance.md). Tiles
 /// are bound by multiply-adds; scattered pairs by those or by the lines that they load from L2.
-constexpr Costs estimate_costs(Index features, Index vector_lanes, Index element_bytes) {
+constexpr Costs estimate_costs(Index features, Index vector_lanes, Index element_bytes,
+                               double multiply_add_cost) {
   constexpr double kCycle = 1 / 3.0;
   const auto lanes = static_cast<double>(vector_lanes);
   const double vectors = static_cast<double>(features) / lanes;
   const auto cache_lines = static_cast<double>(features * element_bytes) / 64;
   return {.vector_lanes = vector_lanes,
-          .tile_pair = kCycle * ((0.55 * vectors) + (8 / lanes)),
+          .tile_pair = kCycle * ((0.55 * multiply_add_cost * vectors) + (8 / lanes)),
           .tile_run = kCycle * (4 + vectors),
           .scattered_pair = kCycle * (7 + std::max(1.05 * vectors, 1.8 * cache_lines)),
           .shared_pair = kCycle * (3 + std::max(0.8 * vectors, 1.1 * cache_lines)),

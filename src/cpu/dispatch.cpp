@@ -17,14 +17,29 @@ namespace maskwise {
 namespace detail::cpu {
 namespace {
 
-constexpr std::array<std::string_view, 3> kNames = {"scalar", "avx2", "avx512"};
+constexpr std::array<std::string_view, 6> kNames = {"scalar", "neon",       "avx2",
+                                                    "avx512", "avx512bf16", "amx"};
 
-/// Null if this build or this CPU lacks the set.
+// These two are null if this build or this CPU lacks the set.
+
+const PairKernels* find_pair_kernels([[maybe_unused]] InstructionSet set) {
+#ifdef MASKWISE_PAIR_KERNELS
+  for (const PairKernels* kernels : {&kDotKernels, &kTileKernels}) {
+    const bool is_a_model = kernels->vector_set == InstructionSet::kScalar;
+    if (kernels->passes.set == set && (is_a_model || cpu_supports(set))) return kernels;
+  }
+#endif
+  return nullptr;
+}
+
 const Kernels* find_kernels(InstructionSet set) {
+  if (const PairKernels* pairs = find_pair_kernels(set)) set = pairs->vector_set;
   if (set == InstructionSet::kScalar) return &scalar::kKernels;
 #ifdef MASKWISE_X86_KERNELS
   if (set == InstructionSet::kAvx2 && cpu_supports(set)) return &avx2::kKernels;
   if (set == InstructionSet::kAvx512 && cpu_supports(set)) return &avx512::kKernels;
+#elif defined(MASKWISE_ARM_KERNELS)
+  if (set == InstructionSet::kNeon) return &neon::kKernels;
 #endif
   return nullptr;
 }
@@ -35,6 +50,20 @@ const Kernels& kernels_for(InstructionSet set) {
   const Kernels* kernels = find_kernels(set);
   if (kernels == nullptr) fail("runtime: the ", name(set), " kernels can't run on this machine.");
   return *kernels;
+}
+
+const PairKernels* pair_kernels_for(InstructionSet set) { return find_pair_kernels(set); }
+
+const Passes& passes_for(const Problem& problem, InstructionSet set) {
+  // Pairing the keys pays once each serves this many rows, and pairing a row this many keys.
+  constexpr Index kLeast = 32;
+  const PairKernels* pairs = pair_kernels_for(set);
+  if (pairs != nullptr && problem.q.dtype == DType::kBFloat16 &&
+      std::min(problem.group() * problem.shape.queries, problem.shape.keys) >= kLeast) {
+    return pairs->passes;
+  }
+  const Kernels& kernels = kernels_for(set);
+  return problem.q.dtype == DType::kFloat64 ? kernels.for_double : kernels.for_float;
 }
 
 const Scanner& scanner(const Runtime& runtime) {
@@ -60,13 +89,17 @@ std::vector<InstructionSet> available_instruction_sets() {
 
 InstructionSet default_instruction_set() {
   const char* setting = std::getenv("MASKWISE_ISA");
-  const std::string_view cap = setting != nullptr && *setting != '\0' ? setting : kNames.back();
-  auto index = std::ranges::find(kNames, cap) - kNames.begin();
-  if (index == std::ssize(kNames)) {
-    detail::fail("MASKWISE_ISA is '", cap, "'; expected scalar, avx2 or avx512.");
+  const bool is_capped = setting != nullptr && *setting != '\0';
+  const auto cap = std::ranges::find(kNames, is_capped ? setting : kNames.back()) - kNames.begin();
+  if (cap == std::ssize(kNames)) {
+    detail::fail("MASKWISE_ISA is '", setting,
+                 "'; expected scalar, neon, avx2, avx512, avx512bf16 or amx.");
   }
-  while (find_kernels(static_cast<InstructionSet>(index)) == nullptr) --index;
-  return static_cast<InstructionSet>(index);
+  for (auto index = cap;; --index) {
+    const auto set = static_cast<InstructionSet>(index);
+    const bool is_wanted = (is_capped && index == cap) || detail::cpu_prefers(set);
+    if (is_wanted && find_kernels(set) != nullptr) return set;
+  }
 }
 
 int default_threads() {

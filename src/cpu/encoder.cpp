@@ -6,6 +6,7 @@
 
 #include "base/parallel.h"
 #include "base/platform.h"
+#include "base/scratch.h"
 #include "cpu/kernels.h"
 
 namespace maskwise::detail::cpu {
@@ -32,7 +33,7 @@ void for_each_panel(const TokenLanes& states, const Runtime& runtime, const Step
 
 /// Equal pieces of at most kLinearDepth inputs, in whole cache lines.
 Index piece_depth(Index inputs) {
-  return round_up(divide_up(inputs, divide_up(inputs, kLinearDepth)), 16);
+  return round_up(divide_up(inputs, divide_up(inputs, kLinearDepth)), 32);
 }
 
 /// The tasks have all of their projection's inputs. Each takes a share of the work that is left, so
@@ -40,8 +41,9 @@ Index piece_depth(Index inputs) {
 std::vector<LinearPart> make_tasks(std::span<const Projection> projections, Index outputs,
                                    const EncoderKernels& kernels, Index threads) {
   const TokenLanes& input = projections[0].input;
+  const Index inputs = projections[0].weights->inputs();
   const Index panel_bytes =
-      kernels.panel_tokens * piece_depth(input.features) * Index{sizeof(float)};
+      kernels.panel_tokens * piece_depth(inputs) * Index{sizeof(float)} * input.features / inputs;
   const Index panels = divide_up(input.tokens, kernels.panel_tokens);
   const Index blocks = divide_up(panels, std::max<Index>(kernels.block_bytes / panel_bytes, 1));
   const auto start_of = [&](Index block) {
@@ -54,12 +56,12 @@ std::vector<LinearPart> make_tasks(std::span<const Projection> projections, Inde
     const Range tokens{start_of(block), start_of(block + 1)};
     for (const Projection& projection : projections) {
       const Index grain =
-          projection.copy.offsets != nullptr ? kCopiedOutputs : 2 * kernels.tile_outputs;
+          projection.copy.offsets != nullptr ? kCopiedOutputs : std::min(2 * kernels.tile_outputs, kCopiedOutputs);
       const Index all = projection.weights->outputs();
       for (Index first = 0; first < all;) {
         const Index share = threads == 1 ? all : divide_up(left, 2 * threads * tokens.size());
         const Range range{first, std::min(all, first + round_up(share, grain))};
-        tasks.push_back({&projection, tokens, range, {0, input.features}});
+        tasks.push_back({&projection, tokens, range, {0, inputs}});
         left -= tokens.size() * range.size();
         first = range.end;
       }
@@ -81,6 +83,7 @@ class SharedTasks final : public LinearParts {
     if (output_ == task_.outputs.end) {
       task_.inputs.begin += depth_;
       if (task_.inputs.empty()) {
+        allow_interruption();
         const Index index = taken_++;
         if (index >= std::ssize(tasks_)) return {};
         task_ = tasks_[index];
@@ -103,6 +106,24 @@ class SharedTasks final : public LinearParts {
   Index output_ = 0;
 };
 
+void project_with(const EncoderKernels& kernels, std::span<const Projection> projections,
+                  const Runtime& runtime) {
+  const TokenLanes& input = projections[0].input;
+  Index outputs = 0;
+  for (const Projection& projection : projections) outputs += projection.weights->outputs();
+  // However few the tokens, the weights have to come from memory.
+  const Index multiply_adds = std::max<Index>(input.tokens, 32) * input.features * outputs;
+  const Runtime sized =
+      sized_for(runtime, static_cast<double>(multiply_adds) * kNanosecondsPerMultiplyAdd);
+  const std::vector<LinearPart> tasks = make_tasks(projections, outputs, kernels, sized.threads);
+  std::atomic<Index> taken = 0;
+  parallel_for(sized, std::min<Index>(sized.threads, std::ssize(tasks)), [&](Index) {
+    const FlushDenormals flush;
+    SharedTasks parts(tasks, taken, kernels.tile_outputs);
+    kernels.project(parts);
+  });
+}
+
 }  // namespace
 
 void read_tokens(const TokenRows& from, const TokenLanes& to, const Runtime& runtime) {
@@ -121,22 +142,28 @@ void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to,
                  [&](Range tokens) { kernels_of(runtime).normalize(norm, from, to, tokens); });
 }
 
-void project(std::span<const Projection> projections, const Runtime& runtime) {
-  const EncoderKernels& kernels = kernels_of(runtime);
-  const TokenLanes& input = projections[0].input;
-  Index outputs = 0;
-  for (const Projection& projection : projections) outputs += projection.weights->outputs();
-  // However few the tokens, the weights have to come from memory.
-  const Index multiply_adds = std::max<Index>(input.tokens, 32) * input.features * outputs;
-  const Runtime sized =
-      sized_for(runtime, static_cast<double>(multiply_adds) * kNanosecondsPerMultiplyAdd);
-  const std::vector<LinearPart> tasks = make_tasks(projections, outputs, kernels, sized.threads);
-  std::atomic<Index> taken = 0;
-  parallel_for(sized, std::min<Index>(sized.threads, std::ssize(tasks)), [&](Index) {
-    const FlushDenormals flush;
-    SharedTasks parts(tasks, taken, kernels.tile_outputs);
-    kernels.project(parts);
-  });
+void project(std::span<const Projection> projections, bool may_be_rounded, const Runtime& runtime) {
+  const PairKernels* pairs = pair_kernels_for(runtime.instruction_set);
+  const auto is_bfloat16 = [](const Projection& projection) {
+    return projection.weights->matrix.dtype == DType::kBFloat16;
+  };
+  EncoderKernels kernels = kernels_of(runtime);
+  if (pairs == nullptr || !may_be_rounded || !std::ranges::all_of(projections, is_bfloat16)) {
+    project_with(kernels, projections, runtime);
+    return;
+  }
+  const TokenLanes& states = projections[0].input;
+  const Index features = round_up(divide_up(states.features, 2), 16);
+  Scratch scratch;
+  // A product may read one vector's lanes past a narrow panel.
+  const TokenLanes input{scratch.take<float>(TokenLanes::size(states.tokens, features) + 16),
+                         states.tokens, features};
+  for_each_panel(states, runtime, [&](Range tokens) { pairs->pair_features(states, input, tokens); });
+  std::vector<Projection> paired(projections.begin(), projections.end());
+  for (Projection& projection : paired) projection.input = input;
+  kernels.tile_outputs = kCopiedOutputs;
+  kernels.project = pairs->project;
+  project_with(kernels, paired, runtime);
 }
 
 }  // namespace maskwise::detail::cpu

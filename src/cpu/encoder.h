@@ -107,7 +107,8 @@ void write_tokens(const TokenLanes& from, const TokenRows& to, const Runtime& ru
 /// `to` may be `from`.
 void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to,
                const Runtime& runtime);
-/// The projections share one input.
-void project(std::span<const Projection> projections, const Runtime& runtime);
+/// The projections share one input. If it `may_be_rounded` to bfloat16, it can be multiplied with
+/// weights of that type as they are.
+void project(std::span<const Projection> projections, bool may_be_rounded, const Runtime& runtime);
 
 }  // namespace maskwise::detail::cpu

@@ -7,7 +7,7 @@ namespace maskwise::detail::cpu {
 namespace {
 
 Costs costs_on(const Runtime& runtime, const Problem& problem) {
-  return costs_of(problem, kernels_for(runtime.instruction_set).passes(problem.q.dtype));
+  return costs_of(problem, passes_for(problem, runtime.instruction_set));
 }
 
 Treatment treatment_of(RunKind kind) {
@@ -55,7 +55,10 @@ Workload survey(const Problem& problem, const Runtime& runtime) {
                         static_cast<double>(problem.shape.keys));
   Workload workload{"", visible / pairs, tiled / pairs, listed / pairs,
                     costs.tile_pair / costs.scattered_pair};
-  workload.kernel = text("cpu ", name(runtime.instruction_set), " ", workload.path());
+  InstructionSet set = passes_for(problem, runtime.instruction_set).set;
+  // The row kernel multiplies no pairs.
+  if (tiled == 0) set = kernels_for(set).for_float.set;
+  workload.kernel = text("cpu ", name(set), " ", workload.path());
   return workload;
 }
 

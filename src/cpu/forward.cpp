@@ -148,7 +148,7 @@ class ForwardTasks {
 }  // namespace
 
 void forward(const Problem& problem, const ForwardTensors& tensors, const Runtime& runtime) {
-  const Passes& kernels = kernels_for(runtime.instruction_set).passes(problem.q.dtype);
+  const Passes& kernels = passes_for(problem, runtime.instruction_set);
   const Schedule schedule(problem, costs_of(problem, kernels), runtime);
   const Runtime sized = sized_for(runtime, schedule.nanoseconds());
   const ForwardTasks work(problem, kernels, schedule, sized.threads);

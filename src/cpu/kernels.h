@@ -50,10 +50,12 @@ constexpr Index backward_part_size(Index keys, Index head_size, Index value_size
   return keys * (key_sum_stride(head_size) + key_sum_stride(value_size));
 }
 
-/// The kernels for one sum type.
+/// The kernels for one arithmetic.
 struct Passes {
+  InstructionSet set;
   Index vector_lanes;
   Index panel_strips;  // Forward blocks are best made of a multiple of this many strips.
+  double multiply_add_cost;  // Of the tile kernel, as a share of that in the sum type.
   void (*forward)(const Problem&, const ForwardTensors&, const ForwardTask&);
   /// Joins the parts of one block, and writes its results.
   void (*join_forward)(const Problem&, const ForwardTensors&, std::span<const ForwardTask>);
@@ -70,16 +72,30 @@ struct Kernels {
   EncoderKernels encoder;
   /// Does `rounds` rounds of independent multiply-adds, and returns their FLOP.
   double (*spin_fma)(Index rounds);
-
-  const Passes& passes(DType dtype) const {
-    return dtype == DType::kFloat64 ? for_double : for_float;
-  }
 };
 
-/// Throws if the set is not available.
-const Kernels& kernels_for(InstructionSet set);
+/// Native bfloat16 arithmetic.
+struct PairKernels {
+  Passes passes;
+  InstructionSet vector_set;  // Whose kernels do all else.
+  void (*pair_features)(const TokenLanes& from, const TokenLanes& to, Range tokens);
+  /// Its parts have kCopiedOutputs outputs, and an input that `pair_features` wrote.
+  void (*project)(LinearParts&);
+};
 
+// These throw if the set is not available.
+const Kernels& kernels_for(InstructionSet set);
+/// Null unless the set multiplies bfloat16 numbers.
+const PairKernels* pair_kernels_for(InstructionSet set);
+/// Depends only on shapes and dtype, so that both passes round each score alike.
+const Passes& passes_for(const Problem& problem, InstructionSet set);
+
+extern const PairKernels kDotKernels;
+extern const PairKernels kTileKernels;
 namespace scalar {
+extern const Kernels kKernels;
+}
+namespace neon {
 extern const Kernels kKernels;
 }
 namespace avx2 {

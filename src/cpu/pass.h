@@ -13,7 +13,7 @@ namespace maskwise::detail::cpu {
 
 inline Costs costs_of(const Problem& problem, const Passes& kernels) {
   return estimate_costs(problem.head_size() + problem.value_size(), kernels.vector_lanes,
-                        size_of(sum_type(problem.k.dtype)));
+                        size_of(sum_type(problem.k.dtype)), kernels.multiply_add_cost);
 }
 
 /// Runs `kernel(job)` for all jobs, the heaviest first, so that no thread is left with a long one.

@@ -21,6 +21,7 @@ class Stack {
   Stack(std::span<const Layer> layers, const EncoderInputs& inputs, const EncoderOptions& options)
       : runtime_(options.runtime),
         norms_first_(options.norm_order == NormOrder::kPre),
+        is_bfloat16_(inputs.hidden.dtype == DType::kBFloat16),
         width_(inputs.hidden.shape[2]),
         attention_width_(layers[0].query.outputs()),
         tokens_(inputs),
@@ -73,7 +74,7 @@ class Stack {
     cpu::project(std::array{projection(layer.query, SelfAttention::kQueries),
                             projection(layer.key, SelfAttention::kKeys),
                             projection(layer.value, SelfAttention::kValues)},
-                 runtime_);
+                 is_bfloat16_, runtime_);
   }
 
   void add_attention(const Layer& layer, Range tokens) const {
@@ -89,7 +90,7 @@ class Stack {
                              .input = norm_before(layer.feed_forward_norm, states),
                              .output = {inner_, tokens.size(), layer.up.outputs()},
                              .activation = layer.activation};
-    cpu::project({&up, 1}, runtime_);
+    cpu::project({&up, 1}, is_bfloat16_, runtime_);
     add_and_norm(layer.down, up.output, layer.feed_forward_norm, states);
   }
 
@@ -103,12 +104,13 @@ class Stack {
   void add_and_norm(const cpu::Weights& weights, const cpu::TokenLanes& input,
                     const cpu::Norm& norm, const cpu::TokenLanes& states) const {
     const cpu::Projection sum{.weights = &weights, .input = input, .output = states, .adds = true};
-    cpu::project({&sum, 1}, runtime_);
+    cpu::project({&sum, 1}, is_bfloat16_, runtime_);
     if (!norms_first_) cpu::normalize(norm, states, states, runtime_);
   }
 
   const Runtime& runtime_;
   bool norms_first_;
+  bool is_bfloat16_;
   Index width_;
   Index attention_width_;
   Scratch scratch_;

@@ -1,5 +1,13 @@
 # The C++ tests: GoogleTest programs, the manual's example, and a check of the kernel objects.
-find_package(GTest)
+set(MASKWISE_GTEST_SOURCE "" CACHE PATH "GoogleTest's source, to build it for another platform")
+if(MASKWISE_GTEST_SOURCE)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(${MASKWISE_GTEST_SOURCE} googletest SYSTEM)
+  set(GTest_FOUND ON)
+else()
+  find_package(GTest)
+endif()
 if(NOT GTest_FOUND)
   message(FATAL_ERROR "The C++ tests need GoogleTest. Install libgtest-dev (Debian, Ubuntu), "
                       "gtest-devel (Fedora), googletest (Homebrew) or gtest (conda-forge).")
@@ -11,12 +19,14 @@ add_library(
   test_support STATIC
   support/array.cpp
   support/call.cpp
+  support/encoder_call.cpp
   support/mask_spec.cpp
   support/random_calls.cpp
   support/random_masks.cpp
   support/reference.cpp)
 target_include_directories(test_support PUBLIC .)
-target_link_libraries(test_support PUBLIC maskwise_emulated Threads::Threads)
+target_link_libraries(test_support PUBLIC Threads::Threads
+                      $<IF:$<TARGET_EXISTS:maskwise_emulated>,maskwise_emulated,maskwise>)
 
 # Optimising GoogleTest's macros takes far longer than running them.
 function(add_test_program name)
@@ -25,9 +35,11 @@ function(add_test_program name)
   target_compile_options(${name} PRIVATE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
 endfunction()
 
-add_test_program(interface_tests emulator_test.cpp gpu_kernels_test.cpp gpu_runtime_test.cpp
-                 edge_rules_test.cpp errors_test.cpp masks_test.cpp plan_test.cpp
-                 partition_test.cpp properties_test.cpp runtime_test.cpp)
+add_test_program(interface_tests edge_rules_test.cpp encoder_test.cpp errors_test.cpp masks_test.cpp
+                 partition_test.cpp plan_test.cpp properties_test.cpp runtime_test.cpp)
+if(TARGET maskwise_emulated)
+  target_sources(interface_tests PRIVATE emulator_test.cpp gpu_kernels_test.cpp gpu_runtime_test.cpp)
+endif()
 set(shards 4)
 foreach(shard RANGE 1 ${shards})
   math(EXPR index "${shard} - 1")
@@ -57,14 +69,15 @@ file(CONFIGURE OUTPUT manual_example.cpp CONTENT "@program@" @ONLY)
 add_executable(manual_example ${CMAKE_CURRENT_BINARY_DIR}/manual_example.cpp)
 target_link_libraries(manual_example PRIVATE maskwise::maskwise)
 add_test(NAME manual_example COMMAND manual_example)
+string(REPLACE "\n" "\r?\n" printed "${printed}")
 set_tests_properties(manual_example PROPERTIES PASS_REGULAR_EXPRESSION "^${printed}$")
 
 # A debug build inlines nothing, and leans on the order in which the objects are linked.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT MASKWISE_SANITIZE)
-  foreach(set avx2 avx512)
+  foreach(set avx2 avx512 pairs)
     if(TARGET maskwise_${set})
       add_test(NAME weak_symbols_${set} COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/check_weak_symbols.sh
-                                                ${set} $<TARGET_OBJECTS:maskwise_${set}>)
+                                                $<IF:$<STREQUAL:${set},pairs>,avx512,${set}> $<TARGET_OBJECTS:maskwise_${set}>)
     endif()
   endforeach()
 endif()

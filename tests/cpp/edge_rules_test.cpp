@@ -28,6 +28,8 @@ TEST_P(EdgeRules, AnySizeMayBeZero) {
                                        {.shape = {2, 2, 0, 4}},
                                        {.shape = {2, 2, 3, 0}},
                                        {.shape = {2, 2, 3, 4}, .head_size = 0, .value_size = 5},
+{.shape = {1, 1, 40, 40}, .head_size = 0, .value_size = 5, .dtype = DType::kBFloat16},
+{.shape = {1, 1, 40, 40}, .value_size = 0, .dtype = DType::kBFloat16},
                                        {.shape = {2, 2, 3, 4}, .value_size = 0}}) {
     Call call = make_call(dimensions);
     call.options.scale = 1;
@@ -80,12 +82,37 @@ TEST_P(EdgeRules, AnEntryHidesItsKeyFromExactly8192BelowTheLargest) {
 }
 
 TEST_P(EdgeRules, NaNReachesOnlyTheRowsThatSeeIt) {
-  for (const auto input : {&Call::k, &Call::v}) {
-    Call call = make_call({.shape = {1, 1, 150, 150}});
-    (call.*input).set({0, 0, 70, 0}, kNaN);
-    const Results results = run(call, window(20, 0));
-    for (Index query = 0; query < 150; ++query) {
-      EXPECT_EQ(std::isnan(results.out.get({0, 0, query, 0})), query >= 70 && query <= 90) << query;
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    for (const auto input : {&Call::k, &Call::v}) {
+      Call call = make_call({.shape = {1, 1, 150, 150}, .dtype = dtype});
+      const Results clean = run(call, window(20, 0));
+      (call.*input).set({0, 0, 71, 0}, kNaN);
+      const Results results = run(call, window(20, 0));
+      for (Index query = 0; query < 150; ++query) {
+        for (const auto result : {&Results::out, &Results::q_gradient}) {
+          const double got = (results.*result).get({0, 0, query, 0});
+          const bool sees_it = query >= 71 && query <= 91;
+          EXPECT_TRUE(sees_it ? std::isnan(got) : got == (clean.*result).get({0, 0, query, 0}));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(EdgeRules, ARowOfNaNSpoilsOnlyTheGradientsOfItsKeys) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    for (const auto input : {&Call::q, &Call::out_gradient}) {
+      Call call = make_call({.shape = {1, 1, 150, 150}, .dtype = dtype});
+      const Results clean = run(call, window(20, 0));
+      (call.*input).set({0, 0, 71, 0}, kNaN);
+      const Results results = run(call, window(20, 0));
+      for (Index key = 0; key < 150; ++key) {
+        for (const auto result : {&Results::k_gradient, &Results::v_gradient}) {
+          const double got = (results.*result).get({0, 0, key, 0});
+          const bool is_seen = key >= 51 && key <= 71;
+          EXPECT_TRUE(is_seen ? std::isnan(got) : got == (clean.*result).get({0, 0, key, 0}));
+        }
+      }
     }
   }
 }

@@ -18,10 +18,12 @@ void expect_matches(EncoderCall call, Index outputs) {
   const std::vector<std::vector<double>> wanted = call.reference();
   for (const InstructionSet set : available_instruction_sets()) {
     call.options.runtime.instruction_set = set;
+    // Those sets round each linear layer's input. The states are of about size 1.
+    const bool rounds = set > InstructionSet::kAvx512 && call.hidden.dtype() == DType::kBFloat16;
     for (Index layer = call.sizes.layers - outputs; const Array& output : call.run(outputs)) {
       const std::vector<double> got = output.values();
       for (std::size_t index = 0; index < got.size(); ++index) {
-        ASSERT_NEAR(got[index], wanted[layer][index], 2e-5) << name(set) << ", layer " << layer;
+        ASSERT_NEAR(got[index], wanted[layer][index], rounds ? 0x1p-4 : 2e-5) << name(set) << ", layer " << layer;
       }
       ++layer;
     }
@@ -95,6 +97,27 @@ TEST(Encoder, SumsWideLayersInPieces) {
   }
 }
 
+TEST(Encoder, MultipliesBFloat16InPlaceOrNot) {
+  Random random(10);
+  for (const EncoderSizes& sizes : {EncoderSizes{2, 37, 64, 2, 32, 112, 1},
+                                    {1, 5, 33, 1, 7, 1100, 1},
+                                    {3, 30, 32, 1, 16, 1088, 1}}) {
+    for (const bool is_varied : {false, true}) {
+      EncoderCall call(sizes, random, is_varied);
+      LayerArrays& x = call.layers[0];
+      for (Array* array : {&call.hidden, &x.query.weight, &x.key.weight, &x.value.weight,
+                           &x.output.weight, &x.up.weight, &x.down.weight}) {
+        Array rounded(DType::kBFloat16, array->shape(),
+                      is_varied ? random_storage(random, false) : Storage{});
+        rounded.fill([&](const Axes& at) { return array->get(at); });
+        *array = rounded;
+      }
+      call.options.runtime.threads = 2;
+      expect_matches(call, 1);
+    }
+  }
+}
+
 TEST(Encoder, TakesEveryNumberOfTokens) {
   Random random(9);
   for (Index length = 1; length <= 84; ++length) {
@@ -118,17 +141,17 @@ TEST(Encoder, TakesAnEmptyBatch) {
 }
 
 using EncoderOn = EachSet;
-INSTANTIATE_TEST_SUITE_P(Sets, EncoderOn, EachSet::sets(), EachSet::set_name);
+INSTANTIATE_TEST_SUITE_P(Sets, EncoderOn, EachSet::cpu_sets(), EachSet::set_name);
 
 TEST_P(EncoderOn, ResultsDoNotDependOnTheThreads) {
   Random random(4);
   EncoderCall call({.length = 40, .width = 100, .head_size = 50, .inner = 400}, random);
-  call.options.runtime = {.threads = 1, .instruction_set = GetParam()};
+  call.options.runtime = {.threads = 1, .instruction_set = GetParam().instruction_set};
   const std::vector<double> serial = call.run(1)[0].values();
   SpawningExecutor spawning;
   BusyExecutor busy;
   for (Executor* executor : std::initializer_list<Executor*>{nullptr, &spawning, &busy}) {
-    call.options.runtime = {.threads = 3, .executor = executor, .instruction_set = GetParam()};
+    call.options.runtime = {.threads = 3, .executor = executor, .instruction_set = GetParam().instruction_set};
     EXPECT_EQ(call.run(1)[0].values(), serial);
   }
   EXPECT_EQ(spawning.most_workers(), 3);
@@ -137,7 +160,7 @@ TEST_P(EncoderOn, ResultsDoNotDependOnTheThreads) {
 TEST_P(EncoderOn, WeightsNeedNotBeAligned) {
   Random random(8);
   EncoderCall call({.width = 300, .layers = 4}, random, true);
-  call.options.runtime.instruction_set = GetParam();
+  call.options.runtime.instruction_set = GetParam().instruction_set;
   std::vector<EncoderLayer> layers = call.layer_views();
   std::vector<std::vector<char>> copies;
   for (EncoderLayer& layer : layers) {
@@ -156,7 +179,7 @@ TEST_P(EncoderOn, WeightsNeedNotBeAligned) {
 TEST_P(EncoderOn, NanStaysInItsSequence) {
   Random random(5);
   EncoderCall call({}, random);
-  call.options.runtime.instruction_set = GetParam();
+  call.options.runtime.instruction_set = GetParam().instruction_set;
   call.hidden.set({0, 1, 3, 2}, kNan);
   const Array output = call.run(1)[0];
   for_each_position(output.shape(),
@@ -169,7 +192,7 @@ TEST_P(EncoderOn, ActivationsAreAccurateOverTheirWholeRange) {
   Random random(6);
   EncoderCall call({.batch = 1, .length = 1, .width = kPoints, .inner = kPoints, .layers = 1},
                    random);
-  call.options = {.norm_order = NormOrder::kPre, .runtime = {.instruction_set = GetParam()}};
+  call.options = {.norm_order = NormOrder::kPre, .runtime = {.instruction_set = GetParam().instruction_set}};
   LayerArrays& layer = call.layers[0];
   for (Array* array : {&call.hidden, &layer.output.weight, &layer.up.weight}) {
     array->fill([](const Axes&) { return 0; });

@@ -101,7 +101,8 @@ TEST_P(Explain, CountsTheVisiblePairs) {
 }
 
 TEST_P(Explain, NamesTheKernelAndTheWorkThatIsSkipped) {
-  const Call call = make_call({.shape = {1, 1, 1024, 1024}, .head_size = 64});
+  const DType dtype = GetParam().gpu ? DType::kFloat32 : DType::kBFloat16;
+  const Call call = make_call({.shape = {1, 1, 1024, 1024}, .head_size = 64, .dtype = dtype});
   const auto explained = [&](const Mask& mask) {
     return explain(call.inputs(), mask, call.options);
   };

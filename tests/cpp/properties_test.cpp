@@ -2,6 +2,7 @@
 // emulated GPU.
 #include <gtest/gtest.h>
 
+#include "support/each_set.h"
 #include "support/executors.h"
 #include "support/random_calls.h"
 #include "support/random_masks.h"
@@ -17,12 +18,13 @@ void check(Random& random, Call call) {
   BusyExecutor busy;
   std::vector<Runtime> runtimes;
   for (const InstructionSet set : available_instruction_sets()) {
+    if (set > InstructionSet::kAvx512 && call.q.dtype() != DType::kBFloat16) continue;
     runtimes.push_back({.threads = random.pick({1, 2, 3, 7}),
                         .executor = random.pick<Executor*>({nullptr, nullptr, &spawning, &busy}),
                         .instruction_set = set});
   }
-  runtimes.push_back(
-      {.gpu = Gpu{.device = random.pick({0, 3}), .deterministic = random.chance(0.3)}});
+  const Gpu gpu{.device = random.pick({0, 3}), .deterministic = random.chance(0.3)};
+  if (has_gpu()) runtimes.push_back({.gpu = gpu});
   for (const Runtime& runtime : runtimes) {
     call.options.runtime = runtime;
     MaskOrPlan mask = call.mask();
@@ -51,6 +53,8 @@ class Seeded : public testing::TestWithParam<int> {
 
 using AnyCall = Seeded;
 using Extreme = Seeded;
+using Pairs = Seeded;  // Calls that are large enough to multiply bfloat16 as it is.
+INSTANTIATE_TEST_SUITE_P(Seeds, Pairs, testing::Range(0, 40));
 INSTANTIATE_TEST_SUITE_P(Seeds, AnyCall, testing::Range(0, 400));
 INSTANTIATE_TEST_SUITE_P(Seeds, Extreme, testing::Range(0, 10));
 
@@ -62,6 +66,22 @@ TEST_P(Extreme, WideHeadsMatchReference) {
                                    .head_size = random_.pick<Index>({1025, 1100, 4096}),
                                    .value_size = random_.pick<Index>({3, 1031}),
                                    .dtype = random_float_type(random_)});
+}
+
+TEST_P(Extreme, WideValuesOverManyKeysMatchReference) {
+  check(random_, Call({.shape = {1, 1, 32, 600},
+                       .head_size = 5,
+                       .value_size = GetParam() == 0 ? 2049 : 130,
+                       .dtype = DType::kBFloat16}));
+}
+
+TEST_P(Pairs, MatchReference) {
+  const Shape shape{random_.between(1, 2), 2, random_.between(32, 150), random_.between(32, 250)};
+  check_with_random_mask(random_, {.shape = shape,
+                                   .key_heads = random_.between(1, 2),
+                                   .head_size = random_.pick<Index>({1, 7, 16, 32, 33, 64}),
+                                   .value_size = random_.pick<Index>({1, 15, 32, 40}),
+                                   .dtype = DType::kBFloat16});
 }
 
 TEST_P(Extreme, DecodingMatchesReference) {

@@ -7,9 +7,10 @@
 
 #include <utility>
 
+#include "base/parallel.h"
 #include "cpu/kernels/dropout.h"
+#include "cpu/kernels/operands.h"
 #include "cpu/kernels/scores.h"
-#include "cpu/kernels/visibility.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
@@ -27,17 +28,18 @@ struct KeySums {
   }
 };
 
-template <class T>
+template <class Arithmetic>
 class BlockBackward {
+  using T = typename Arithmetic::Sum;
   using V = Vec<T>;
 
  public:
   static void run(const Problem& problem, const BackwardTensors& tensors, const BackwardTask& task,
-                  Block& block, const KeySums<T>& sums, Lookahead& lookahead) {
+                  Block& block, const KeySums<T>& sums, Lookahead& lookahead, Arithmetic arithmetic) {
     Scratch scratch;
     BlockBackward backward(scratch, problem, tensors, task, block, sums, lookahead);
     backward.load_gradients();
-    backward.work_through_tiles();
+    backward.work_through_tiles(arithmetic);
     backward.work_through_lists();
     backward.write_query_gradients();
   }
@@ -86,16 +88,18 @@ class BlockBackward {
     T* row_sums = scratch_.take<T>(block_.lanes());
     for (Index index = 0; index < block_.lanes(); ++index) {
       const Lane& lane = block_.lane(index);
-      largest_[index] = delta_[index] = 0;
+      largest_[index] = delta_[index] = gradient_factors_[index] = 0;
+      query_factors_[index] = static_cast<T>(problem_.scale);
       if (!lane.sees_keys()) continue;
       const Row statistics = row_of(tensors_.statistics, lane);
       const T inverse = statistics.at<T>(1) == 0 ? 0 : 1 / statistics.at<T>(1);
       load_row(row_of(tensors_.out, lane), output);
+      gradient_factors_[index] = inverse * keep_scale;
       V products(0);
       for (Index feature = 0; feature < size; feature += V::kLanes) {
         const V gradient = V::load(gradients_[index] + feature);
         products = fma(gradient, V::load(output + feature), products);
-        (gradient * V(inverse * keep_scale)).store(gradients_[index] + feature);
+        (gradient * V(gradient_factors_[index])).store(gradients_[index] + feature);
       }
       const T from_lse =
           tensors_.lse_gradient ? row_of(tensors_.lse_gradient, lane).template at<T>(0) : 0;
@@ -129,32 +133,30 @@ class BlockBackward {
     }
   }
 
-  void work_through_tiles() {
+  void work_through_tiles(Arithmetic arithmetic) {
     if (!block_.has_tiles()) {
       clear(query_sums_.data, block_.lanes() * query_sums_.stride);
       return;
     }
     constexpr Tiling kTiling{.panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes};
-    const Index head_size = problem_.head_size();
-    const Index value_size = problem_.value_size();
-    const Scores scorer(scratch_, problem_, block_, lookahead_,
-                        [&](Index lane) { return queries_.from(lane); });
+    using Lanes = typename Arithmetic::template Lanes<kPanel>;
+    const Site site{scratch_, block_, lookahead_, kKeyTile};
+    const Lanes queries(arithmetic, site, {problem_.q, query_factors_, queries_});
+    const Lanes gradients(arithmetic, site, {tensors_.out_gradient, gradient_factors_, gradients_});
+    typename Arithmetic::Keys k(arithmetic, site, problem_.k, {.dots = true, .sums = true});
+    typename Arithmetic::Keys v(arithmetic, site, problem_.v, {.dots = true});
+    const Scores scorer(scratch_, problem_, block_);
     const Matrix<T> weights = Scores::take_tile(scratch_);
     const Matrix<T> slopes = Scores::take_tile(scratch_);
     const Matrix<T> score_gradients = Scores::take_tile(scratch_);
     const Matrix<T> bias_rows = take_rows<T>(scratch_, V::kLanes, kKeyTile);
-    KeyTiles<T> k(scratch_, problem_.k, block_, kKeyTile, Reading::kDownColumns);
-    KeyTiles<T> v(scratch_, problem_.v, block_, kKeyTile, Reading::kAlongRows);
     TileBits bits(scratch_, problem_.plan->sets, block_);
-    const Panels<T, kPanel> gradients(scratch_, block_.lanes(), value_size);
-    Panels<T, kPanel> query_sums(scratch_, block_.lanes(), head_size);
-    const bool finite_queries = is_finite(queries_, block_.lanes(), padded(head_size));
-    const bool finite_gradients = is_finite(gradients_, block_.lanes(), padded(value_size));
+    Panels<T, kPanel> query_sums(scratch_, block_.lanes(), problem_.head_size());
     alignas(64) std::uint32_t key_hashes[kKeyTile];
 
-    gradients.read([&](Index lane) { return gradients_.from(lane); });
     for (Range next = block_.next_tile_keys({}, kKeyTile); !next.empty();) {
       const Range keys = std::exchange(next, block_.next_tile_keys(next, kKeyTile));
+      allow_interruption();
       lookahead_.want_keys(problem_, block_, next);
       k.load(keys);
       v.load(keys);
@@ -162,12 +164,11 @@ class BlockBackward {
       if (dropout_.is_on()) dropout_.hash_keys(keys, key_hashes);
       for (const Tile& tile : block_.tiles(keys, kTiling)) {
         const Index skipped = tile.keys.begin - keys.begin;
-        const Index lane = tile.lanes.begin;
         const Index sum_row = tile.keys.begin - sums_.keys.begin;
-        const Visibility<T, kKeyTile> visibility(bits, tile, lookahead_);
-        scorer.compute(tile, k.of(tile), weights, slopes);
-        multiply_features<T>({v.of(tile), gradients.at(lane), score_gradients, tile.keys.size(),
-                              tile.lanes.size(), value_size, Old::kDropped, lookahead_});
+        const Visibility<T> visibility(bits, tile);
+        k.dot(tile, queries, weights);
+        scorer.complete(tile, weights, slopes);
+        v.dot(tile, gradients, score_gradients);
         if (dropout_.is_on()) {
           differentiate<true>(tile, key_hashes + skipped, weights, score_gradients);
         } else {
@@ -180,11 +181,9 @@ class BlockBackward {
           for (Index key = 0; key < tile.keys.size(); ++key)
             scale(score_gradients[key], slopes[key], tile.lanes.size());
         }
-        visibility.sum_over_lanes(weights, gradients_.from(lane), value_size, finite_gradients,
-                                  sums_.v.from(sum_row));
-        visibility.sum_over_lanes(score_gradients, queries_.from(lane), head_size, finite_queries,
-                                  sums_.k.from(sum_row));
-        visibility.sum_over_keys(k, score_gradients, query_sums, nullptr);
+        gradients.add_weighted(visibility, weights, sums_.v.from(sum_row));
+        queries.add_weighted(visibility, score_gradients, sums_.k.from(sum_row));
+        k.add_weighted(visibility, score_gradients, query_sums, nullptr);
       }
     }
     query_sums.write(query_sums_);
@@ -317,6 +316,8 @@ class BlockBackward {
   Matrix<T> gradients_;  // g, times dropout's scale.
   Matrix<T> query_sums_;
   Dropout<T> dropout_;
+  alignas(64) T query_factors_[kMaxBlockLanes];
+  alignas(64) T gradient_factors_[kMaxBlockLanes];
   alignas(64) T largest_[kMaxBlockLanes];
   alignas(64) T delta_[kMaxBlockLanes];
 };

@@ -4,9 +4,10 @@
 #include <cmath>
 #include <utility>
 
+#include "base/parallel.h"
 #include "cpu/kernels/dropout.h"
+#include "cpu/kernels/operands.h"
 #include "cpu/kernels/scores.h"
-#include "cpu/kernels/visibility.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
@@ -24,15 +25,17 @@ struct Softmax {
   }
 };
 
-template <class T>
+template <class Arithmetic>
 class Forward {
+  using T = typename Arithmetic::Sum;
   using V = Vec<T>;
 
  public:
   /// The lanes of one register tile, and at least a strip.
   static constexpr Index kPanel = std::max(kStripRows, kTileVectors* V::kLanes);
 
-  static void run(const Problem& problem, const ForwardTensors& tensors, const ForwardTask& task) {
+  static void run(const Problem& problem, const ForwardTensors& tensors, const ForwardTask& task,
+                  Arithmetic arithmetic) {
     const Index features = problem.head_size() + problem.value_size();
     const Section& all = task.section;
     Section section =
@@ -48,7 +51,7 @@ class Forward {
       Forward forward(scratch, problem, block, softmax);
       if (!next.strips.empty()) forward.lookahead_.want(problem.q, problem, next);
       forward.lookahead_.want(tensors.out, problem, section);
-      forward.attend(task.part == nullptr ? &tensors : nullptr);
+      forward.attend(arithmetic, task.part == nullptr ? &tensors : nullptr);
       section = next;
     } while (!section.strips.empty());
   }
@@ -81,7 +84,7 @@ class Forward {
  private:
   // A multiple of the rows of every register tile. Its scores take half of a 48 KiB L1 cache with
   // AVX-512, and less with narrower vectors.
-  static constexpr Index kKeyTile = 96;
+  static constexpr Index kKeyTile = kMaxTileKeys;
   using Scores = TileScores<T, kPanel, kKeyTile>;
 
   Forward(Scratch& scratch, const Problem& problem, Block& block, const Softmax<T>& softmax)
@@ -99,10 +102,10 @@ class Forward {
   T scale() const { return static_cast<T>(problem_.scale); }
 
   /// Writes the results to `tensors`, or if that is null leaves the sums unfinished.
-  void attend(const ForwardTensors* tensors) {
+  void attend(Arithmetic arithmetic, const ForwardTensors* tensors) {
     const Index size = problem_.value_size();
     Panels<T, kPanel> output(scratch_, block_.has_tiles() ? block_.lanes() : 0, size);
-    if (block_.has_tiles()) attend_to_tiles(output);
+    if (block_.has_tiles()) attend_to_tiles(arithmetic, output);
     if (tensors != nullptr && block_.row_density() == 0) {
       const Matrix<T> rows = take_rows<T>(scratch_, kStripRows, size);
       finish(problem_, block_, softmax_, *tensors,
@@ -118,33 +121,34 @@ class Forward {
            [&](Index lane) { return softmax_.values.from(lane); });
   }
 
-  void attend_to_tiles(Panels<T, kPanel>& output) {
+  void attend_to_tiles(Arithmetic arithmetic, Panels<T, kPanel>& output) {
     constexpr Tiling kTiling{.panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes};
-    const Matrix<T> strip = take_rows<T>(scratch_, kStripRows, problem_.head_size());
-    const Scores scorer(scratch_, problem_, block_, lookahead_, [&](Index lane) {
-      return load_lanes(block_, {lane, lane + kStripRows}, problem_.q, scale(), strip);
-    });
+    const Site site{scratch_, block_, lookahead_, kKeyTile};
+    const typename Arithmetic::template Lanes<kPanel> queries(arithmetic, site, problem_.q, scale());
+    typename Arithmetic::Keys k(arithmetic, site, problem_.k, {.dots = true});
+    typename Arithmetic::Keys v(arithmetic, site, problem_.v, {.sums = true});
+    const Scores scorer(scratch_, problem_, block_);
     const Matrix<T> scores = Scores::take_tile(scratch_);
-    KeyTiles<T> k(scratch_, problem_.k, block_, kKeyTile, Reading::kAlongRows);
-    KeyTiles<T> v(scratch_, problem_.v, block_, kKeyTile, Reading::kDownColumns);
     TileBits bits(scratch_, problem_.plan->sets, block_);
     alignas(64) T rescale[kPanel];
     alignas(64) std::uint32_t key_hashes[kKeyTile];
 
     for (Range next = block_.next_tile_keys({}, kKeyTile); !next.empty();) {
       const Range keys = std::exchange(next, block_.next_tile_keys(next, kKeyTile));
+      allow_interruption();
       lookahead_.want_keys(problem_, block_, next);
       k.load(keys);
       v.load(keys);
       bits.move_to(keys);
       if (dropout_.is_on()) dropout_.hash_keys(keys, key_hashes);
       for (const Tile& tile : block_.tiles(keys, kTiling)) {
-        const Visibility<T, kKeyTile> visibility(bits, tile, lookahead_);
-        scorer.compute(tile, k.of(tile), scores);
+        const Visibility<T> visibility(bits, tile);
+        k.dot(tile, queries, scores);
+        scorer.complete(tile, scores);
         visibility.hide(-kInfinity<T>, scores);
         weigh(tile, scores, rescale);
         if (dropout_.is_on()) drop(tile, key_hashes + (tile.keys.begin - keys.begin), scores);
-        visibility.sum_over_keys(v, scores, output, rescale);
+        v.add_weighted(visibility, scores, output, rescale);
       }
     }
   }

@@ -1,21 +1,18 @@
 // Compiled once for each instruction set, each time into a namespace of its own.
 #include "cpu/kernels.h"
 
-#include "cpu/kernels/forward.h"
-#include "cpu/kernels/key_gradients.h"
 #include "cpu/kernels/linear.h"
+#include "cpu/kernels/passes.h"
+#include "cpu/kernels/plain_operands.h"
 #include "cpu/kernels/scan.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 namespace {
 
 template <class T>
-constexpr Passes kPasses = {.vector_lanes = Vec<T>::kLanes,
-                            .panel_strips = Forward<T>::kPanel / kStripRows,
-                            .forward = Forward<T>::run,
-                            .join_forward = Forward<T>::join,
-                            .backward = run_backward<T>,
-                            .join_backward = join_backward<T>};
+struct VectorUnit {
+  static Plain<T> arithmetic() { return {}; }
+};
 
 double spin_fma(Index rounds) {
   using V = Vec<float>;
@@ -34,8 +31,8 @@ double spin_fma(Index rounds) {
 
 }  // namespace
 
-constinit const Kernels kKernels = {.for_float = kPasses<float>,
-                                    .for_double = kPasses<double>,
+constinit const Kernels kKernels = {.for_float = passes_on<VectorUnit<float>>(kSet, 1),
+                                    .for_double = passes_on<VectorUnit<double>>(kSet, 1),
                                     .scanner = {mark_nonzero, mark_near_top},
                                     .encoder = kEncoderKernels,
                                     .spin_fma = spin_fma};

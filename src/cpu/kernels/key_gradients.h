@@ -27,9 +27,10 @@ void write_key_gradients(const KeySums<T>& sums, Range keys, const Section& sect
   write(sums.v, tensors.v_gradient);
 }
 
-template <class T>
-void run_backward(const Problem& problem, const BackwardTensors& tensors,
-                  const BackwardTask& task) {
+template <class Arithmetic>
+void run_backward(const Problem& problem, const BackwardTensors& tensors, const BackwardTask& task,
+                  Arithmetic arithmetic) {
+  using T = typename Arithmetic::Sum;
   Scratch scratch;
   T* memory = task.part != nullptr ? reinterpret_cast<T*>(task.part)
                                    : scratch.take<T>(sums_size(problem, task.keys));
@@ -56,7 +57,7 @@ void run_backward(const Problem& problem, const BackwardTensors& tensors,
     }
     lookahead.want(tensors.q_gradient, problem, section);
     Block block(problem, section, keys_of(section));
-    BlockBackward<T>::run(problem, tensors, task, block, sums, lookahead);
+    BlockBackward<Arithmetic>::run(problem, tensors, task, block, sums, lookahead, arithmetic);
     section = next;
   } while (!section.strips.empty());
   if (task.part == nullptr) write_key_gradients(sums, task.owned_keys, all, tensors);

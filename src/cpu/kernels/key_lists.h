@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <span>
 
+#include "base/parallel.h"
 #include "cpu/kernels/matrix.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
@@ -60,6 +61,7 @@ class Turns {
     for (Range keys = block_.next_row_keys({}, step); !keys.empty();
          keys = block_.next_row_keys(keys, step)) {
       const auto flush = [&] {
+        allow_interruption();
         if (list_count_ > 0) use(Turn{keys, {lists_, lists_ + list_count_}, pairs_});
         list_count_ = pairs_ = start_ = 0;
       };

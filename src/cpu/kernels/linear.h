@@ -1,7 +1,7 @@
 // The encoder's linear layers: a few rows of weights, read in place, times panels of tokens.
 #pragma once
 
-#include "cpu/kernels/activations.h"
+#include "cpu/kernels/linear_results.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/spare_tokens.h"
 
@@ -68,13 +68,12 @@ class LinearKernel {
     const Range in_lanes = overlap(part_.tokens, {0, spare.tokens().begin});
     const Index steps = part_.inputs.size() / kStep;
     Coming coming = start_fetching(next, steps * divide_up(in_lanes.size(), kPanelTokens));
-    const bool is_finished = part_.inputs.end == projection_.input.features;
     for (Index token = part_.tokens.begin; token < part_.tokens.end; token += kPanelTokens) {
       const Matrix<float> input = panel_at(projection_.input, token).from(part_.inputs.begin);
       const Matrix<float> output = panel_at(projection_.output, token).from(part_.outputs.begin);
       const Index size = part_.outputs.size() * output.stride;
       for (Index index = 0; index < size; index += kStep) prefetch(output.data + index);
-      if (is_finished && projection_.copy.offsets != nullptr) prefetch_copy(token);
+      prefetch_copy(part_, token);
       if (token < in_lanes.end) {
         with_vectors_for(in_lanes.end - token,
                          [&]<int kVectors>() { multiply<kVectors>(input, output, coming); });
@@ -83,10 +82,9 @@ class LinearKernel {
       if (!overlap(spare.tokens(), {token, token + kPanelTokens}).empty()) {
         multiply(spare, output.from(0, spare.tokens().begin - token));
       }
-      if (is_finished && projection_.activation)
-        activate(*projection_.activation, output.data, size);
+      activate(part_, output);
     }
-    if (is_finished && projection_.copy.offsets != nullptr) copy_finished_group();
+    copy_finished_group(part_);
   }
 
   static Coming start_fetching(const LinearPart& next, Index steps) {
@@ -139,26 +137,6 @@ class LinearKernel {
         (adds ? sum + V::load(result) : sum).store(result);
       }
     }
-  }
-
-  /// The rows that a group is copied to lie far apart. Each of its tiles asks for a few of them.
-  void prefetch_copy(Index first_token) const {
-    constexpr Index kTiles = kCopiedOutputs / kOutputs;
-    const Index within = part_.outputs.begin % kCopiedOutputs;
-    const Index first = part_.outputs.begin - within;
-    const Index end = std::min(first + kCopiedOutputs, projection_.output.features);
-    const Index last_token = std::min(first_token + kPanelTokens, part_.tokens.end);
-    for (Index token = first_token + (within / kOutputs); token < last_token; token += kTiles) {
-      const auto* row = reinterpret_cast<const float*>(projection_.copy[token].data);
-      for (Index output = first; output < end; output += kStep) prefetch(row + output);
-    }
-  }
-
-  void copy_finished_group() const {
-    const Index end = part_.outputs.end;
-    if (end % kCopiedOutputs != 0 && end != projection_.output.features) return;
-    const Range group{(end - 1) / kCopiedOutputs * kCopiedOutputs, end};
-    write_lanes(projection_.output, projection_.copy, part_.tokens, group);
   }
 
   const LinearPart& part_;

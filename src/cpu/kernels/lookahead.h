@@ -12,6 +12,9 @@ namespace maskwise::detail::cpu::MASKWISE_ISA {
 
 class Lookahead {
  public:
+  /// `pace` is for those who use each line up sooner than attention does.
+  explicit Lookahead(Index pace = 1) : pace_(pace) {}
+
   /// Queues the rows of K or V that come next, ahead of all else, and drops those queued before.
   void want_keys(const Problem& problem, const Block& block, Range keys) {
     count_ = std::min(count_, lasting_);
@@ -40,7 +43,7 @@ class Lookahead {
 
   /// Fetches about as many lines as memory delivers during so many vector multiply-adds.
   MASKWISE_INLINE void advance(Index multiply_adds) {
-    advance_by_lines(std::min<Index>(multiply_adds / 128, 16) + 1);
+    advance_by_lines(pace_ * (std::min<Index>(multiply_adds / 128, 16) + 1));
   }
 
   MASKWISE_INLINE void advance_by_lines(Index lines) {
@@ -84,6 +87,7 @@ class Lookahead {
     streams_[count_ - 1] = stream;
   }
 
+  Index pace_;
   Index count_ = 0;
   Index lasting_ = 0;  // The streams from this one on are those of `want_keys`.
   std::array<Stream, kMostStreams> streams_{};

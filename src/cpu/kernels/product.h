@@ -26,10 +26,13 @@ struct Product {
   Index depth;
   Old old;
   Lookahead& lookahead;
-  const T* rescale = nullptr;  // A factor for each lane.
+  const T* rescale = nullptr;  // Of the old values, for each lane.
+  const T* factors = nullptr;  // Of the new terms, for each lane. Only products of pairs take them.
 };
 
 struct EveryTerm {};
+/// Each element of A and B holds two bfloat16 numbers, and each term is two products.
+struct EveryPair {};
 
 /// Adds `depth` terms to the sums of the rows and lanes from the first ones given. If there is a
 /// guard, `guard(row, k, lane)` is the mask of the lanes from `lane` on that take a term.
@@ -53,12 +56,15 @@ MASKWISE_INLINE void add_terms(Vec<T> (&sums)[kRows][kVectors], Matrix<Factor> a
       const V factor(static_cast<T>(factors[(row * row_step) + (k * depth_step)]));
       MASKWISE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
-        V sum = fma(factor, operands[vector], sums[row][vector]);
-        if constexpr (!std::is_same_v<Guard, EveryTerm>) {
-          sum = select(guard(first_row + row, k, first_lane + (vector * V::kLanes)), sum,
-                       sums[row][vector]);
+        V& sum = sums[row][vector];
+        if constexpr (std::is_same_v<Guard, EveryTerm>) {
+          sum = fma(factor, operands[vector], sum);
+        } else if constexpr (std::is_same_v<Guard, EveryPair>) {
+          sum = add_pair_products(factor, operands[vector], sum);
+        } else {
+          sum = select(guard(first_row + row, k, first_lane + (vector * V::kLanes)),
+                       fma(factor, operands[vector], sum), sum);
         }
-        sums[row][vector] = sum;
       }
     }
   }
@@ -83,6 +89,11 @@ MASKWISE_INLINE void multiply_registers(const Product<T>& p, Index first_row, In
   MASKWISE_UNROLL
   for (int vector = 0; vector < kVectors; ++vector) {
     const Index lane = vector * V::kLanes;
+    if (std::is_same_v<Guard, EveryPair> && p.factors != nullptr) {
+      const V factor = V::load(p.factors + first_lane + lane);
+      MASKWISE_UNROLL
+      for (int row = 0; row < kRows; ++row) sums[row][vector] = sums[row][vector] * factor;
+    }
     if (old != Old::kDropped) {
       const V factor = old == Old::kKept ? V(1) : V::load(p.rescale + first_lane + lane);
       MASKWISE_UNROLL
@@ -95,43 +106,43 @@ MASKWISE_INLINE void multiply_registers(const Product<T>& p, Index first_row, In
 }
 
 /// Does the rows from `row` on, which are at most kRows.
-template <Left kLeft, int kRows, int kVectors, class T>
+template <Left kLeft, class Terms, int kRows, int kVectors, class T>
 MASKWISE_NOINLINE void multiply_few_rows(const Product<T>& p, Index row, Index count, Index lane) {
   if (count == kRows) {
-    multiply_registers<kLeft, kRows, kVectors>(p, row, lane, EveryTerm{});
+    multiply_registers<kLeft, kRows, kVectors>(p, row, lane, Terms{});
   } else if constexpr (kRows > 1) {
-    multiply_few_rows<kLeft, kRows - 1, kVectors>(p, row, count, lane);
+    multiply_few_rows<kLeft, Terms, kRows - 1, kVectors>(p, row, count, lane);
   }
 }
 
 /// Does all rows of `vectors` vectors of lanes, which are at most kVectors.
-template <Left kLeft, int kVectors, class T>
+template <Left kLeft, class Terms, int kVectors, class T>
 MASKWISE_NOINLINE void multiply_columns(const Product<T>& p, Index lane, Index vectors) {
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return multiply_columns<kLeft, kVectors - 1>(p, lane, vectors);
+    if (vectors < kVectors) return multiply_columns<kLeft, Terms, kVectors - 1>(p, lane, vectors);
   }
   // More than 8 rows would run out of address registers.
   constexpr int kRows = std::min(kAccumulators / kVectors, 8);
   // A few rows alone can't hide the multiply-add's latency, so the last two groups share evenly.
   Index row = 0;
   for (; p.rows - row >= 2 * kRows || p.rows - row == kRows; row += kRows) {
-    multiply_registers<kLeft, kRows, kVectors>(p, row, lane, EveryTerm{});
+    multiply_registers<kLeft, kRows, kVectors>(p, row, lane, Terms{});
   }
   if (p.rows - row > kRows) {
     const Index half = (p.rows - row) / 2;
-    multiply_few_rows<kLeft, kRows, kVectors>(p, row, half, lane);
+    multiply_few_rows<kLeft, Terms, kRows, kVectors>(p, row, half, lane);
     row += half;
   }
-  if (row < p.rows) multiply_few_rows<kLeft, kRows, kVectors>(p, row, p.rows - row, lane);
+  if (row < p.rows) multiply_few_rows<kLeft, Terms, kRows, kVectors>(p, row, p.rows - row, lane);
 }
 
-template <Left kLeft, class T>
+template <Left kLeft, class Terms = EveryTerm, class T>
 void multiply(const Product<T>& p) {
   for (Index lane = 0; lane < p.lanes;) {
     const Index left = (p.lanes - lane) / Vec<T>::kLanes;
     const Index vectors =
         left == kTileVectors + 1 ? divide_up(left, 2) : std::min<Index>(left, kTileVectors);
-    multiply_columns<kLeft, kTileVectors>(p, lane, vectors);
+    multiply_columns<kLeft, Terms, kTileVectors>(p, lane, vectors);
     lane += vectors * Vec<T>::kLanes;
   }
 }
@@ -139,10 +150,10 @@ void multiply(const Product<T>& p) {
 /// For a depth that is a head size. Its terms are summed in pieces, which keeps the rounding error
 /// of a wide head small, and each piece of B in the L1 cache.
 template <class T>
-void multiply_features(Product<T> p) {
+MASKWISE_INLINE void multiply_features(Product<T> p, void (*multiply_piece)(const Product<T>&)) {
   for (Index left = p.depth;; p.old = Old::kKept) {
     p.depth = std::min(left, kPieceDepth);
-    multiply<Left::kAsIs>(p);
+    multiply_piece(p);
     left -= p.depth;
     if (left == 0) return;
     p.a = p.a.from(0, p.depth);

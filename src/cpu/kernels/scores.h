@@ -1,11 +1,10 @@
-// From products to scores: the scaled queries, the softcap and the biases. Both passes use this.
+// From products to scores: the softcap and the biases. Both passes use this.
 #pragma once
 
 #include <cstdlib>
 
 #include "cpu/kernels/key_rows.h"
 #include "cpu/kernels/panels.h"
-#include "cpu/kernels/product.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
@@ -28,28 +27,19 @@ class TileScores {
   using V = Vec<T>;
 
  public:
-  /// `strip_rows(lane)` gives the scaled queries of the strip that begins at that lane.
-  template <class StripRows>
-  TileScores(Scratch& scratch, const Problem& problem, const Block& block, Lookahead& lookahead,
-             const StripRows& strip_rows)
+  TileScores(Scratch& scratch, const Problem& problem, const Block& block)
       : problem_(problem),
         block_(block),
-        lookahead_(lookahead),
-        queries_(scratch, block.lanes(), problem.head_size()),
         bias_rows_(take_rows<T>(scratch, kStripRows, kMostKeys)),
-        bias_lanes_(take_rows<T>(scratch, padded(kMostKeys), kStripRows)) {
-    queries_.read(strip_rows);
-  }
+        bias_lanes_(take_rows<T>(scratch, padded(kMostKeys), kStripRows)) {}
 
   static Matrix<T> take_tile(Scratch& scratch) {
     constexpr Index kStride = Panels<T, kPanel>::kStride;
     return {scratch.take<T>(padded(kMostKeys) * kStride), kStride};
   }
 
-  /// `slopes`, unless its data is null, gets the softcap's derivatives.
-  void compute(const Tile& tile, Matrix<T> keys, Matrix<T> scores, Matrix<T> slopes = {}) const {
-    multiply_features<T>({keys, queries_.at(tile.lanes.begin), scores, tile.keys.size(),
-                          tile.lanes.size(), problem_.head_size(), Old::kDropped, lookahead_});
+  /// Turns products into scores. `slopes`, unless its data is null, gets the softcap's derivatives.
+  void complete(const Tile& tile, Matrix<T> scores, Matrix<T> slopes = {}) const {
     for (Index key = 0; problem_.softcap > 0 && key < tile.keys.size(); ++key) {
       apply_softcap(problem_.softcap, scores[key], tile.lanes.size(), slopes[key]);
     }
@@ -110,8 +100,6 @@ class TileScores {
 
   const Problem& problem_;
   const Block& block_;
-  Lookahead& lookahead_;
-  Panels<T, kPanel> queries_;
   Matrix<T> bias_rows_;
   Matrix<T> bias_lanes_;
 };

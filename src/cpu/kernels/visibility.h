@@ -1,8 +1,6 @@
 // Keeps the hidden pairs of a tile out of its results.
 #pragma once
 
-#include "cpu/kernels/key_tiles.h"
-#include "cpu/kernels/panels.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/tile_bits.h"
 
@@ -17,20 +15,20 @@ inline constexpr auto kSingleBits = [] {
 
 /// In the matrices here, row r is key `tile.keys.begin + r` and column l is lane
 /// `tile.lanes.begin + l`.
-template <class T, Index kMostKeys>
+template <class T>
 class Visibility {
   using V = Vec<T>;
 
  public:
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only the bits in use are written.
-  Visibility(TileBits& source, const Tile& tile, Lookahead& lookahead)
+  Visibility(TileBits& source, const Tile& tile)
       : tile_(tile),
-        lookahead_(lookahead),
-        keys_(tile.keys.size()),
         lanes_(tile.lanes.size()),
         partial_{tile.partial.begin - tile.keys.begin, tile.partial.end - tile.keys.begin} {
     if (!partial_.empty()) source.mark(tile, {bits_, kMaxTileLanes});
   }
+
+  const Tile& tile() const { return tile_; }
 
   /// Replaces the hidden pairs of each matrix.
   template <class... Matrices>
@@ -50,19 +48,8 @@ class Visibility {
     }
   }
 
-  /// sums[feature][lane] += rows[key][feature] * weights[key][lane], over the visible pairs.
-  template <Index kPanel>
-  void sum_over_keys(KeyTiles<T>& rows, Matrix<T> weights, Panels<T, kPanel>& sums,
-                     const T* rescale) const {
-    Old old = rescale != nullptr ? Old::kRescaled : Old::kKept;
-    if (!sums.start_adding(tile_.lanes)) old = Old::kDropped;
-    const Product<T> product{
-        rows.of(tile_), weights, sums.at(tile_.lanes.begin), rows.features(), lanes_, keys_, old,
-        lookahead_,     rescale};
-    if (partial_.empty() || rows.are_finite()) {
-      multiply<Left::kTransposed>(product);
-      return;
-    }
+  /// c[feature][lane] += a[key][feature] * b[key][lane], over the visible pairs.
+  void sum_over_keys(const Product<T>& product) const {
     multiply_guarded<Left::kTransposed>(product, [&](Index, Index key, Index lane) {
       return V::greater(Words(0U), partial_.contains(key)
                                        ? V::load_words(word_of(key - partial_.begin, lane))
@@ -71,15 +58,8 @@ class Visibility {
     });
   }
 
-  /// sums[key][feature] += weights[key][lane] * rows[lane][feature], over the visible pairs.
-  void sum_over_lanes(Matrix<T> weights, Matrix<T> rows, Index features, bool rows_are_finite,
-                      Matrix<T> sums) const {
-    const Product<T> product{weights, rows,       sums,      keys_, round_up(features, V::kLanes),
-                             lanes_,  Old::kKept, lookahead_};
-    if (rows_are_finite) {
-      multiply<Left::kAsIs>(product);
-      return;
-    }
+  /// c[key][feature] += a[key][lane] * b[lane][feature], over the visible pairs.
+  void sum_over_lanes(const Product<T>& product) const {
     multiply_guarded<Left::kAsIs>(product, [&](Index key, Index lane, Index) {
       return V::greater(Words(0U), Words(partial_.contains(key)
                                              ? *word_of(key - partial_.begin, lane) << shift_of(key)
@@ -98,11 +78,9 @@ class Visibility {
   }
 
   const Tile& tile_;
-  Lookahead& lookahead_;
-  Index keys_;
   Index lanes_;
   Range partial_;
-  alignas(64) Word bits_[divide_up(kMostKeys, kWordBits) * kMaxTileLanes];
+  alignas(64) Word bits_[divide_up(kMaxTileKeys, kWordBits) * kMaxTileLanes];
 };
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

@@ -3,14 +3,16 @@
 
 #include <immintrin.h>
 
-#include <array>
 #include <bit>
 #include <cstdint>
 
 #include "base/dtype.h"
 #include "base/range.h"
+#include "cpu/simd/bit_lists.h"
 
 namespace maskwise::detail::cpu::avx2 {
+
+inline constexpr InstructionSet kSet = InstructionSet::kAvx2;
 
 // 6 x 2 accumulators, 2 operands and a broadcast use 15 of the 16 registers.
 inline constexpr int kAccumulators = 12;
@@ -49,17 +51,6 @@ inline std::uint32_t nonzero_bytes(const void* bytes) {
   return ~static_cast<std::uint32_t>(
       _mm256_movemask_epi8(_mm256_cmpeq_epi8(load_256(bytes), _mm256_setzero_si256())));
 }
-
-/// For each byte, the numbers of its set bits.
-inline constexpr auto kBitNumbers = [] {
-  std::array<std::array<std::uint8_t, 8>, 256> table{};
-  for (unsigned byte = 0; byte < table.size(); ++byte) {
-    for (unsigned rest = byte, count = 0; rest != 0; rest &= rest - 1) {
-      table[byte][count++] = static_cast<std::uint8_t>(std::countr_zero(rest));
-    }
-  }
-  return table;
-}();
 
 /// Writes `first + i` for each bit i that is set, and returns how many. It may write 32 entries.
 inline Index list_bits(std::uint32_t word, std::int32_t first, std::int32_t* to) {

@@ -20,6 +20,8 @@
 
 namespace maskwise::detail::cpu::avx512 {
 
+inline constexpr InstructionSet kSet = InstructionSet::kAvx512;
+
 // 6 x 4 accumulators, 4 operands and a broadcast use 29 of the 32 registers.
 inline constexpr int kAccumulators = 24;
 inline constexpr int kTileVectors = 4;

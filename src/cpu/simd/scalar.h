@@ -13,6 +13,8 @@
 
 namespace maskwise::detail::cpu::scalar {
 
+inline constexpr InstructionSet kSet = InstructionSet::kScalar;
+
 // Without a fused multiply-add, products need registers of their own: 4 x 2 sums leave enough.
 inline constexpr int kAccumulators = 8;
 inline constexpr int kTileVectors = 2;

@@ -1,6 +1,7 @@
 // Picks the vector types of the instruction set that this file is being compiled for.
 //
 // Each header defines, in its own namespace:
+//   kSet        its InstructionSet
 //   Words       a register of 32-bit integers, with ^ * << >>
 //   Vec<T>      a register of floats or doubles, with + - * /, and
 //     Mask, load_words   a lane's condition, and a load of one word for each lane
@@ -14,6 +15,8 @@
 //                                 of them lie side by side
 //   kPieceDepth                   the features that a product sums before it adds them to the rest
 #pragma once
+
+#include <maskwise/runtime.h>
 
 #if defined(_MSC_VER) && !defined(__clang__)
 #define MASKWISE_INLINE __forceinline
@@ -33,6 +36,9 @@
 #elif defined(MASKWISE_FOR_AVX2)
 #include "cpu/simd/avx2.h"
 #define MASKWISE_ISA avx2
+#elif defined(MASKWISE_FOR_NEON)
+#include "cpu/simd/neon.h"
+#define MASKWISE_ISA neon
 #else
 #include "cpu/simd/scalar.h"
 #define MASKWISE_ISA scalar

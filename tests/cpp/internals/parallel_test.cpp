@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <stdexcept>
+#include <thread>
 #include <vector>
 
 #include "support/executors.h"
@@ -37,6 +38,28 @@ TEST(ParallelFor, RethrowsAndWorksAfterwards) {
        {Runtime{.threads = 1}, {.threads = 4}, {.threads = 4, .executor = &spawning}}) {
     EXPECT_THROW(parallel_for(runtime, 100, fail), std::out_of_range);
     expect_each_task_once(runtime, 100);
+  }
+}
+
+TEST(ParallelFor, StopsEndlessTasksWhenItsPollThrows) {
+  const std::thread::id caller = std::this_thread::get_id();
+  for (const int threads : {1, 3}) {
+    for (const bool caller_finishes : {false, true}) {
+      const Runtime runtime{.threads = threads, .poll = [&] {
+                              EXPECT_EQ(std::this_thread::get_id(), caller);
+                              throw std::out_of_range("poll");
+                            }};
+      std::atomic<int> started = 0;
+      const auto task = [&](Index) {
+        for (++started; started < threads;) std::this_thread::yield();
+        if (threads > 1 && caller_finishes && std::this_thread::get_id() == caller) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(30));
+          return;
+        }
+        while (true) allow_interruption();
+      };
+      EXPECT_THROW(parallel_for(runtime, threads, task), std::out_of_range);
+    }
   }
 }
 

@@ -10,12 +10,15 @@
 
 namespace maskwise::test {
 
+/// Builds for other platforms, and with ThreadSanitizer, have no emulator.
+inline bool has_gpu() { return cuda_architectures() == "emulated"; }
+
 class EachSet : public testing::TestWithParam<Runtime> {
  public:
   static auto cpu_sets() { return testing::ValuesIn(cpu_runtimes()); }
   static auto sets() {
     std::vector<Runtime> runtimes = cpu_runtimes();
-    runtimes.push_back({.gpu = Gpu{}});
+    if (has_gpu()) runtimes.push_back({.gpu = Gpu{}});
     return testing::ValuesIn(runtimes);
   }
   static std::string set_name(const testing::TestParamInfo<Runtime>& info) {
