@@ -53,11 +53,6 @@ def torch_threads() -> Threads:
 @functools.cache
 def _torch_parallel_for() -> int:
     torch = sys.modules["torch"]
-    if torch.__version__ < "2.10":
-        raise ImportError(
-            f"maskwise needs PyTorch 2.10 or later, and found {torch.__version__}. "
-            "Run: pip install 'maskwise[torch]'"
-        )
     name = _TORCH_LIBRARIES.get(sys.platform, "libtorch_cpu.so")
     library = ctypes.CDLL(str(Path(torch._C.__file__).parent / "lib" / name))
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0

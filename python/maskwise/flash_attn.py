@@ -8,12 +8,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-try:
-    import torch
-except ModuleNotFoundError as error:
-    raise ImportError(
-        "maskwise.flash_attn needs PyTorch. Run: pip install 'maskwise[torch]'"
-    ) from error
+from ._frameworks import require
+
+require("maskwise.flash_attn", "torch", "torch")
+
+import torch
 from torch import Tensor
 
 from ._attention import attention

@@ -51,10 +51,10 @@ def tensors(draw, name, shape, dtype):
 
 
 @st.composite
-def calls(draw, shapes, masks=lambda shape: masks(shape) | st.none(), head_sizes=HEAD_SIZES):
+def calls(draw, shapes, masks=lambda shape: masks(shape) | st.none(), head_sizes=HEAD_SIZES, dtype=None):
     shape = batch, heads, queries, keys = draw(shapes)
     mask = draw(masks(shape))
-    dtype = draw(st.sampled_from([torch.float32, *DTYPES]))
+    dtype = dtype or draw(st.sampled_from([torch.float32, *DTYPES]))
     key_heads = draw(st.sampled_from([n for n in range(heads, 0, -1) if heads % n == 0]))
     size = draw(head_sizes)
     value_size = draw(head_sizes) if draw(sometimes) else size

@@ -1,5 +1,7 @@
 """Fixtures and Hypothesis settings that all tests share."""
 
+import re
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -31,15 +33,28 @@ def pytest_configure(config):
     gpus.choose(config.getoption("gpu"))
 
 
+def pytest_ignore_collect(collection_path):
+    """Spares a GPU's run the imports of files that have no test for it."""
+    if gpus.chosen and collection_path.name.startswith("test_"):
+        return not re.search(r"\b(isa|cuda)\b", collection_path.read_text()) or None
+    return None
+
+
 def pytest_generate_tests(metafunc):
     from maskwise import _core
 
     if "isa" in metafunc.fixturenames:
-        metafunc.parametrize("isa", ["cuda"] if gpus.chosen else _core.instruction_sets(), True)
+        names = ["cuda"] if gpus.chosen else _core.instruction_sets()
+        metafunc.parametrize("isa", names, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
+    from maskwise._cli.check import BFLOAT16_SETS
+
     def is_wanted(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if given.get("isa") in BFLOAT16_SETS:  # For other dtypes they are AVX-512 again.
+            return "bfloat16" in item.name
         if item.get_closest_marker("gpu"):
             return gpus.chosen == "cuda"
         if not gpus.chosen:

@@ -4,6 +4,17 @@ import subprocess
 import sys
 import textwrap
 
+SETUP = """
+    import re
+    from pathlib import Path
+    import numpy as np
+    import maskwise as mw
+
+    def mebibytes(field):
+        status = Path("/proc/self/status").read_text()
+        return int(re.search(field + r":\\s*(\\d+)", status)[1]) / 1024
+"""
+
 
 def run_script(*parts):
     """Returns what the script prints."""

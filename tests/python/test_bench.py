@@ -10,11 +10,13 @@ import torch
 from maskwise._cli.bench import density, timing
 from maskwise._cli.bench.attention_rows import attention_rows
 from maskwise._cli.bench.cases import CASES, GROUPS
-from maskwise._cli.bench.goals import MIB, AttentionCase, Pass, PlanCase, Scaling
+from maskwise._cli.bench.goals import MIB, AttentionCase, Pass, PlanCase, Scaling, SweepCase
 from maskwise._cli.bench.memory import can_measure_memory, in_fresh_process, peak_growth
 from maskwise._cli.bench.patterns import Causal, LeftPadding, RightPadding, Sequences
 from maskwise._cli.bench.plan_rows import plan_rows
 from maskwise._cli.bench.settings import Settings
+from maskwise._cli.bench.sweep_cases import draw_cases
+from maskwise._cli.bench.sweep_rows import sweep_rows
 from maskwise._cli.bench.table import RATIO, Figure, Row
 from maskwise._cli.bench.workload import Workload
 from maskwise._cli.errors import CommandError
@@ -112,6 +114,16 @@ def test_plan_case_reports_time_and_memory():
     rows = list(plan_rows(PlanCase("plan", 100_000, 1, MIB, 12), SETTINGS))
     assert len(rows) == 4
     assert all(row.figure.value > 0 for row in rows)
+
+
+def test_a_sweep_is_seeded_and_reports_its_worst_cases():
+    sweep = SweepCase("sweep", seed=5, count=25, tokens=40)
+    assert list(draw_cases(sweep)) == list(draw_cases(sweep))
+    rows = list(sweep_rows(sweep, SETTINGS))
+    worst = [row.figure.value for row in rows if row.stage == "both" and "." in row.case]
+    assert worst
+    assert worst == sorted(worst)
+    assert [row.stage for row in rows if row.against == "cases slower"] == ["forward", "both"]
 
 
 def test_named_case_and_plot(tmp_path, monkeypatch, capsys):

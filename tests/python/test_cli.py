@@ -43,6 +43,7 @@ def test_check_reaches_each_kernel_alone(monkeypatch, capsys):
         for instruction_set in _core.instruction_sets()
         for path in ("tiled", "sparse")
         for which in ("forward", "backward")
+        if instruction_set not in check.BFLOAT16_SETS or (path, which) == ("tiled", "backward")
     }
     assert "MASKWISE_ISA" not in os.environ
 

@@ -246,4 +246,4 @@ def test_missing_jax_is_named():
         except ImportError as error:
             print(error)
     """)
-    assert "pip install 'maskwise[jax]'" in printed
+    assert "pip install --upgrade 'maskwise[jax]'" in printed

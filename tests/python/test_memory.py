@@ -4,20 +4,9 @@ import sys
 
 import pytest
 
-from processes import run_script
+from processes import SETUP, run_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc.")
-
-SETUP = """
-    import re
-    from pathlib import Path
-    import numpy as np
-    import maskwise as mw
-
-    def mebibytes(field):
-        status = Path("/proc/self/status").read_text()
-        return int(re.search(field + r":\\s*(\\d+)", status)[1]) / 1024
-"""
 
 # One bit for each pair of 93,600 tokens would take 1,044 MiB. An input takes 3 MiB.
 LINEAR = """

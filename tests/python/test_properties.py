@@ -16,6 +16,12 @@ from oracle import Oracle
 pytestmark = pytest.mark.usefixtures("isa")
 
 
+@examples(40)
+@given(calls(shapes(st.integers(32, 200), st.integers(32, 300)), dtype=torch.bfloat16))
+def test_bfloat16_calls(call):
+    check(call)
+
+
 @examples(120)
 @given(calls(shapes(SHORT, SHORT)))
 def test_short_calls(call):

@@ -15,6 +15,7 @@ from .errors import CommandError, is_installed
 from .reference import Floats, attention_with_gradients
 
 SHAPE = (1, 2, 575, 40)  # A length and a head size that leave every tile a remainder.
+BFLOAT16_SETS = ("avx512bf16", "amx")  # They have a tile kernel for that dtype, and nothing else.
 NUMPY_DTYPES: tuple[str, ...] = ("float64", "float32", "float16")
 
 # As shares of the largest expected value. A half type rounds its result once, and its gradients
@@ -52,7 +53,11 @@ def run() -> None:
     print(f"{'kernel':<32}{'pass':<10}{'dtype':<10}{'error':>8}{'limit':>9}")
     for instruction_set in _allowed_instruction_sets():
         with _capped_at(instruction_set):
-            verdicts += _check(f"cpu {instruction_set}", runners, problems)
+            if instruction_set not in BFLOAT16_SETS:
+                verdicts += _check(f"cpu {instruction_set}", runners, problems)
+            elif "backward" in runners:
+                only: Runners = {"backward": (runners["backward"][0], ("bfloat16",))}
+                verdicts += _check(f"cpu {instruction_set}", only, problems[:1])
     for device in _gpus():
         runner = partial(_run_torch, device)
         verdicts += _check("cuda", {"backward": (runner, tuple(TOLERANCES))}, problems)
@@ -70,7 +75,7 @@ def _check(processor: str, runners: Runners, problems: list[Problem]) -> Iterato
                 kernel, results = runner(problem, dtype)
                 error, limit = _largest_error(results, problem.expected), TOLERANCES[dtype]
                 verdict = "ok" if error <= limit else "FAILED"
-                if not kernel.startswith(processor) or kernel.split()[-1] != problem.path:
+                if not kernel.startswith(f"{processor} ") or kernel.split()[-1] != problem.path:
                     verdict = f"FAILED: expected the {processor} {problem.path} kernel"
                 print(f"{kernel:<32}{name:<10}{dtype:<10}{error:8.0e}{limit:9.0e}  {verdict}")
                 yield verdict == "ok"

@@ -1,9 +1,9 @@
 """One sequence over many ranks of torch.distributed."""
 
-from importlib.util import find_spec
+from .._frameworks import require
 
-if find_spec("torch") is None:
-    raise ImportError("maskwise.distributed needs PyTorch. Run: pip install 'maskwise[torch]'")
+require("maskwise.distributed", "torch", "torch")
+del require
 
 from ._context import ContextParallel
 

@@ -140,7 +140,7 @@ class ContextParallel:
             pieces = self._schedule.pieces(batch, heads)
             proposal.terms |= self._terms | attention_terms(inputs, plain, seed)
             if seed is None and plain[3] > 0:
-                proposal.number = int(draw_seed())
+                proposal.number = int(draw_seed(inputs[0].device))
         seed = proposal.number if seed is None else seed
         call = Call(pieces, plain, seed, self._meeting("attention", proposal))
         out, lse = Attention.apply(call, *inputs)

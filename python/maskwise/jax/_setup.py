@@ -1,18 +1,14 @@
 """Checks that JAX and the handlers are there, and introduces them to each other."""
 
 from .. import _core
+from .._frameworks import require
 from .._masks import Mask
 from .._pytrees import register_pytree
 
-_ADVICE = "Run: pip install 'maskwise[jax]'"
+require("maskwise.jax", "jax", "jax")
 
-try:
-    import jax
-except ModuleNotFoundError as error:
-    raise ImportError(f"maskwise.jax needs JAX. {_ADVICE}") from error
+import jax
 
-if jax.__version_info__ < (0, 10):
-    raise ImportError(f"maskwise needs JAX 0.10 or later, and found {jax.__version__}. {_ADVICE}")
 if not hasattr(_core, "xla_handlers"):
     raise ImportError(
         "This maskwise was built without jaxlib's headers, and so has no JAX support. Install "

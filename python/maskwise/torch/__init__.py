@@ -1,5 +1,10 @@
 """Drop-in replacements for PyTorch's attention."""
 
+from .._frameworks import require
+
+require("maskwise", "torch", "torch")
+del require
+
 from ._patch import patch_sdpa
 from ._sdpa import scaled_dot_product_attention
 

@@ -1,6 +1,9 @@
 """Attention for Hugging Face Transformers. Importing this registers the name ``"maskwise"``."""
 
-from . import _requirements  # noqa: F401  # First, so that its message is the one shown.
+from .._frameworks import require
+
+require("maskwise.transformers", "transformers", "torch", "transformers")
+
 from ._collator import PackingCollator
 from ._enable import enable, register
 from ._fused import fuse, unfuse
@@ -8,4 +11,4 @@ from ._fused import fuse, unfuse
 __all__ = ["PackingCollator", "enable", "fuse", "unfuse"]
 
 register()
-del register
+del register, require

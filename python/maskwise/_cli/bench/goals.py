@@ -95,6 +95,8 @@ class AttentionCase:
     key_heads: int | None = None
     one_3d_input: bool = False
     """Whether ``q``, ``k`` and ``v`` are one tensor, with no axis for heads."""
+    memory_order: tuple[int, ...] = (0, 1, 2, 3)
+    """Of the axes, outermost first: (0, 2, 1, 3) is the layout ``bshd``."""
     device: str = "cpu"
     dtype: str | None = None
     """That of its targets, if it takes no other."""
@@ -111,6 +113,18 @@ class PlanCase:
     size: int
     growth: float
     """The most that time and memory may grow from a tenth of the tokens."""
+    summary: str = ""
+
+
+@dataclass(frozen=True)
+class SweepCase:
+    """Attention cases that are drawn at random."""
+
+    name: str
+    seed: int
+    count: int
+    tokens: int
+    """The longest length."""
     summary: str = ""
 
 
@@ -138,5 +152,5 @@ class JaxCase:
 
 
 Case: TypeAlias = (
-    AttentionCase | PlanCase | JaxCase | TrainingCase | EncoderCase | RanksCase | PlacementCase
+    AttentionCase | SweepCase | PlanCase | JaxCase | TrainingCase | EncoderCase | RanksCase | PlacementCase
 )

@@ -57,8 +57,11 @@ def _compare(workload: Workload, which: Pass, peers: Sequence[Contender]) -> Non
     for peer in peers:
         if peer is Contender.UNMASKED:
             continue
-        for got, wanted in zip(ours, results(peer), strict=True):
-            error = float((got.float() - wanted.float()).norm() / wanted.float().norm())
+        theirs = [x.float() for x in results(peer)]
+        # With one visible key, the gradients of q and k are 0 but for rounding.
+        size = max(x.norm() for x in theirs)
+        for got, wanted in zip(ours, theirs, strict=True):
+            error = float((got.float() - wanted).norm() / size.clamp(min=1e-30))
             if not error <= TOLERANCES[workload.dtype]:
                 raise CommandError(
                     f"{workload.case.name} ({which.value}): our results and those of {peer.value} "

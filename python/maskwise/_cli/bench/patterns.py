@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import Mask, causal, documents, padding, ragged, window
+from ... import Mask, causal, documents, padding, prefix, ragged, select, window
 
 Visible: TypeAlias = NDArray[np.bool_]
 
@@ -83,3 +83,38 @@ class Random(Pattern):
 
     def visible(self, length: int) -> Visible:
         return np.random.default_rng(0).random((length, length)) < self.density
+
+
+@dataclass(frozen=True)
+class Band(Pattern):
+    """A window, and some first keys that every query sees."""
+
+    left: int
+    right: int
+    shared: int = 0
+
+    def structure(self) -> Mask:
+        band = window(self.left, self.right)
+        return band | prefix(self.shared) if self.shared else band
+
+    def visible(self, length: int) -> Visible:
+        pairs: Visible = np.triu(np.tri(length, k=self.right, dtype=np.bool_), -self.left)
+        pairs[:, : self.shared] = True
+        return pairs
+
+
+@dataclass(frozen=True)
+class Selected(Pattern):
+    count: int
+    length: int
+
+    def indices(self) -> NDArray[np.int64]:
+        return np.random.default_rng(0).integers(0, self.length, (self.length, self.count))
+
+    def structure(self) -> Mask:
+        return select(self.indices())
+
+    def visible(self, length: int) -> Visible:
+        pairs = np.zeros((length, length), np.bool_)
+        np.put_along_axis(pairs, self.indices(), True, axis=1)
+        return pairs

@@ -10,10 +10,11 @@ from ..info import cpu_model
 from .attention_rows import attention_rows
 from .distributed_cases import PlacementCase, RanksCase
 from .encoder_cases import EncoderCase
-from .goals import AttentionCase, Case, JaxCase, PlanCase
+from .goals import AttentionCase, Case, JaxCase, PlanCase, SweepCase
 from .jax_rows import jax_rows
 from .plan_rows import plan_rows
 from .settings import Settings
+from .sweep_rows import sweep_rows
 from .table import HEADER, LEGEND, Row
 from .training_cases import TrainingCase
 
@@ -50,6 +51,8 @@ def _rows(case: Case, settings: Settings) -> Iterator[Row]:
     match case:
         case AttentionCase():
             return attention_rows(case, settings)
+        case SweepCase():
+            return sweep_rows(case, settings)
         case PlanCase():
             return plan_rows(case, settings)
         case JaxCase():

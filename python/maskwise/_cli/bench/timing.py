@@ -24,7 +24,7 @@ def fastest(timers: Mapping[Key, Timer], seconds: float) -> dict[Key, float]:
     rounds = 0
     while rounds < FEWEST_ROUNDS or time.perf_counter() < deadline:
         for key, timer in timers.items():
-            end_of_turn = time.perf_counter() + min(TURN_SECONDS, seconds)
+            end_of_turn = time.perf_counter() + min(TURN_SECONDS, seconds / 8)
             best[key] = min(best[key], timer())
             while time.perf_counter() < end_of_turn:
                 best[key] = min(best[key], timer())

@@ -25,7 +25,8 @@ class Workload:
         generator = torch.Generator(case.device).manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
-            empty = torch.empty(shape, dtype=self.dtype, device=case.device)
+            order = case.memory_order if len(shape) == 4 else range(len(shape))
+            empty = torch.empty_permuted(shape, tuple(order), dtype=self.dtype, device=case.device)
             return empty.normal_(generator=generator).requires_grad_()
 
         if case.one_3d_input:
