@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = Any
 """A NumPy, PyTorch or JAX array; for masks and indices, also whatever NumPy can read."""
 
-Descriptor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], object]
+Descriptor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], Any]
 """Address, code, shape, strides in elements, and the object that owns the memory.
 
 The code is an index in DTYPES, plus GPU_STEP times one more than the index of the array's GPU.
@@ -123,7 +123,7 @@ def to_numpy(value: object, argument: str) -> NDArray[Any]:
 def _describe_numpy(array: NDArray[Any], argument: str) -> Descriptor:
     code = _codes.get(array.dtype) or _dtype_code(array.dtype, argument)
     strides = tuple([stride // array.itemsize for stride in array.strides])
-    return array.ctypes.data, code, array.shape, strides, array
+    return array.__array_interface__["data"][0], code, array.shape, strides, array
 
 
 def _dtype_code(dtype: object, argument: str) -> int:

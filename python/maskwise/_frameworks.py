@@ -21,4 +21,6 @@ def require(user: str, extra: str, *modules: str) -> None:
             raise ImportError(f"{user} needs {name}. {advice}") from error
         if tuple(map(int, re.findall(r"\d+", version))) < oldest:
             wanted = ".".join(map(str, oldest))
-            raise ImportError(f"{user} needs {name} {wanted} or later, and found {version}. {advice}")
+            raise ImportError(
+                f"{user} needs {name} {wanted} or later, and found {version}. {advice}"
+            )

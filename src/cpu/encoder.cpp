@@ -55,8 +55,9 @@ std::vector<LinearPart> make_tasks(std::span<const Projection> projections, Inde
   for (Index block = 0; block < blocks; ++block) {
     const Range tokens{start_of(block), start_of(block + 1)};
     for (const Projection& projection : projections) {
-      const Index grain =
-          projection.copy.offsets != nullptr ? kCopiedOutputs : std::min(2 * kernels.tile_outputs, kCopiedOutputs);
+      const Index grain = projection.copy.offsets != nullptr
+                              ? kCopiedOutputs
+                              : std::min(2 * kernels.tile_outputs, kCopiedOutputs);
       const Index all = projection.weights->outputs();
       for (Index first = 0; first < all;) {
         const Index share = threads == 1 ? all : divide_up(left, 2 * threads * tokens.size());
@@ -158,7 +159,8 @@ void project(std::span<const Projection> projections, bool may_be_rounded, const
   // A product may read one vector's lanes past a narrow panel.
   const TokenLanes input{scratch.take<float>(TokenLanes::size(states.tokens, features) + 16),
                          states.tokens, features};
-  for_each_panel(states, runtime, [&](Range tokens) { pairs->pair_features(states, input, tokens); });
+  for_each_panel(states, runtime,
+                 [&](Range tokens) { pairs->pair_features(states, input, tokens); });
   std::vector<Projection> paired(projections.begin(), projections.end());
   for (Projection& projection : paired) projection.input = input;
   kernels.tile_outputs = kCopiedOutputs;

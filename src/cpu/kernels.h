@@ -54,7 +54,7 @@ constexpr Index backward_part_size(Index keys, Index head_size, Index value_size
 struct Passes {
   InstructionSet set;
   Index vector_lanes;
-  Index panel_strips;  // Forward blocks are best made of a multiple of this many strips.
+  Index panel_strips;        // Forward blocks are best made of a multiple of this many strips.
   double multiply_add_cost;  // Of the tile kernel, as a share of that in the sum type.
   void (*forward)(const Problem&, const ForwardTensors&, const ForwardTask&);
   /// Joins the parts of one block, and writes its results.

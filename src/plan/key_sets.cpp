@@ -7,6 +7,16 @@
 #include <new>
 
 namespace maskwise::detail {
+namespace {
+
+/// Without the instruction, which the oldest CPUs lack, std::popcount is a call into a library.
+constexpr int count_bits(Word word) {
+  word -= (word >> 1U) & 0x55555555U;
+  word = (word & 0x33333333U) + ((word >> 2U) & 0x33333333U);
+  return static_cast<int>((((word + (word >> 4U)) & 0x0f0f0f0fU) * 0x01010101U) >> 24U);
+}
+
+}  // namespace
 
 SetId KeySets::add(const Entry& entry) {
   if (std::ssize(entries_) == std::numeric_limits<SetId>::max()) throw std::bad_alloc();
@@ -22,7 +32,7 @@ SetId KeySets::add_bits(std::span<const Word> bits, Index first_key) {
 
   Index members = 0;
   for (Index word = 0; word < words && members < words; ++word) {
-    members += std::popcount(bits[word]);
+    members += count_bits(bits[word]);
   }
   if (members >= words && words > 0) {
     const Index start = std::ssize(bits_);
@@ -135,7 +145,7 @@ Index KeySets::count(Span span) const {
   }
   Index count = 0;
   for_each_word(span, span.keys(), [&](Index, Word word) {
-    count += std::popcount(word);
+    count += count_bits(word);
     return true;
   });
   return count;
@@ -152,9 +162,8 @@ void KeySets::tally(Span span, std::span<Tally> tallies, std::vector<Key>& new_c
   if (span.set > 0 && is_list(span.set)) {
     for (const Key key : members_in(span.set, span.keys())) add_word(key, Word{1} << (key & 31), 1);
   } else {
-    for_each_word(span, {0, span.end}, [&](Index first, Word word) {
-      return add_word(first, word, std::popcount(word));
-    });
+    for_each_word(span, {0, span.end},
+                  [&](Index first, Word word) { return add_word(first, word, count_bits(word)); });
   }
 }
 
@@ -171,7 +180,7 @@ Span KeySets::tighten(Span span) const {
       if (word == 0) return true;
       if (count == 0) found.begin = first + std::countr_zero(word);
       found.end = first + kWordBits - std::countl_zero(word);
-      count += std::popcount(word);
+      count += count_bits(word);
       return true;
     });
   }

@@ -23,14 +23,15 @@ void expect_all_near(const Array& array, double expected, double tolerance) {
 }
 
 TEST_P(EdgeRules, AnySizeMayBeZero) {
-  for (const Dimensions& dimensions : {Dimensions{.shape = {0, 2, 3, 4}},
-                                       {.shape = {2, 0, 3, 4}},
-                                       {.shape = {2, 2, 0, 4}},
-                                       {.shape = {2, 2, 3, 0}},
-                                       {.shape = {2, 2, 3, 4}, .head_size = 0, .value_size = 5},
-{.shape = {1, 1, 40, 40}, .head_size = 0, .value_size = 5, .dtype = DType::kBFloat16},
-{.shape = {1, 1, 40, 40}, .value_size = 0, .dtype = DType::kBFloat16},
-                                       {.shape = {2, 2, 3, 4}, .value_size = 0}}) {
+  for (const Dimensions& dimensions :
+       {Dimensions{.shape = {0, 2, 3, 4}},
+        {.shape = {2, 0, 3, 4}},
+        {.shape = {2, 2, 0, 4}},
+        {.shape = {2, 2, 3, 0}},
+        {.shape = {2, 2, 3, 4}, .head_size = 0, .value_size = 5},
+        {.shape = {1, 1, 40, 40}, .head_size = 0, .value_size = 5, .dtype = DType::kBFloat16},
+        {.shape = {1, 1, 40, 40}, .value_size = 0, .dtype = DType::kBFloat16},
+        {.shape = {2, 2, 3, 4}, .value_size = 0}}) {
     Call call = make_call(dimensions);
     call.options.scale = 1;
     call.spec = causal_spec();

@@ -53,7 +53,8 @@ TEST(EmulatorDeathTest, NoticesAReadPastAnArray) {
   Inputs inputs = call.inputs();
   inputs.k.shape[2] = inputs.v.shape[2] = 21;
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_DEATH(forward(inputs, Mask(), call.options, results.outputs(call)), "heap-buffer-overflow");
+  EXPECT_DEATH(forward(inputs, Mask(), call.options, results.outputs(call)),
+               "heap-buffer-overflow");
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ void expect_matches(EncoderCall call, Index outputs) {
     for (Index layer = call.sizes.layers - outputs; const Array& output : call.run(outputs)) {
       const std::vector<double> got = output.values();
       for (std::size_t index = 0; index < got.size(); ++index) {
-        ASSERT_NEAR(got[index], wanted[layer][index], rounds ? 0x1p-4 : 2e-5) << name(set) << ", layer " << layer;
+        ASSERT_NEAR(got[index], wanted[layer][index], rounds ? 0x1p-4 : 2e-5)
+            << name(set) << ", layer " << layer;
       }
       ++layer;
     }
@@ -151,7 +152,8 @@ TEST_P(EncoderOn, ResultsDoNotDependOnTheThreads) {
   SpawningExecutor spawning;
   BusyExecutor busy;
   for (Executor* executor : std::initializer_list<Executor*>{nullptr, &spawning, &busy}) {
-    call.options.runtime = {.threads = 3, .executor = executor, .instruction_set = GetParam().instruction_set};
+    call.options.runtime = {
+        .threads = 3, .executor = executor, .instruction_set = GetParam().instruction_set};
     EXPECT_EQ(call.run(1)[0].values(), serial);
   }
   EXPECT_EQ(spawning.most_workers(), 3);
@@ -192,7 +194,8 @@ TEST_P(EncoderOn, ActivationsAreAccurateOverTheirWholeRange) {
   Random random(6);
   EncoderCall call({.batch = 1, .length = 1, .width = kPoints, .inner = kPoints, .layers = 1},
                    random);
-  call.options = {.norm_order = NormOrder::kPre, .runtime = {.instruction_set = GetParam().instruction_set}};
+  call.options = {.norm_order = NormOrder::kPre,
+                  .runtime = {.instruction_set = GetParam().instruction_set}};
   LayerArrays& layer = call.layers[0];
   for (Array* array : {&call.hidden, &layer.output.weight, &layer.up.weight}) {
     array->fill([](const Axes&) { return 0; });

@@ -42,7 +42,8 @@ TEST_P(GpuKernels, TensorCoresMatchReferenceAtEachWidth) {
 
 TEST_P(GpuKernels, LongWindowsMatchReference) {
   const Dimensions dimensions{.shape = {1, 1, 700, 650}, .dtype = random_float_type(random_)};
-  check(dimensions, window_spec(random_.between(0, 200), random_.between(0, 9), Align::kBottomRight), "tiled");
+  check(dimensions,
+        window_spec(random_.between(0, 200), random_.between(0, 9), Align::kBottomRight), "tiled");
 }
 
 TEST_P(GpuKernels, TilesAndRowsShareACall) {
@@ -52,7 +53,8 @@ TEST_P(GpuKernels, TilesAndRowsShareACall) {
                               .dtype = GetParam() % 2 == 0 ? half() : random_float_type(random_)};
   Array first_rows(DType::kBool, {1, 1, 130, 1});
   first_rows.fill([](const Axes& pair) { return pair[2] < 40; });
-  Call call = gpu_call(dimensions, dense_spec(first_rows) | scattered_mask(random_, dimensions.shape, 0.002));
+  Call call = gpu_call(dimensions,
+                       dense_spec(first_rows) | scattered_mask(random_, dimensions.shape, 0.002));
   call.options.dropout = 0.3;
   EXPECT_TRUE(explain(call.inputs(), call.mask(), call.options).kernel.ends_with("tiled+sparse"));
   EXPECT_EQ(Reference(call).mistakes(run(call)), "");
@@ -81,10 +83,12 @@ TEST(GpuResults, ANaNStaysInItsDocument) {
       const Results clean = run(call, mask);
       (call.*input).set({0, 0, 3, 5}, std::nan(""));
       const Results spoilt = run(call, mask);
-      for (Array Results::* result : {&Results::out, &Results::q_gradient, &Results::k_gradient, &Results::v_gradient}) {
+      for (Array Results::* result :
+           {&Results::out, &Results::q_gradient, &Results::k_gradient, &Results::v_gradient}) {
         const std::vector<double> before = (clean.*result).values();
         const std::vector<double> after = (spoilt.*result).values();
-        EXPECT_TRUE(std::equal(before.begin() + (10 * width), before.end(), after.begin() + (10 * width)));
+        EXPECT_TRUE(
+            std::equal(before.begin() + (10 * width), before.end(), after.begin() + (10 * width)));
       }
       EXPECT_TRUE(std::isnan(spoilt.q_gradient.get({0, 0, 3, 5})));
     }

@@ -17,7 +17,8 @@ struct Pool {
 
   std::shared_ptr<void> operator()(std::size_t size) {
     bytes += size;
-    const auto& block = blocks.emplace_back(std::make_shared<std::vector<std::byte>>(size, std::byte{0xff}));
+    const auto& block =
+        blocks.emplace_back(std::make_shared<std::vector<std::byte>>(size, std::byte{0xff}));
     return {block, block->data()};
   }
 };
@@ -46,7 +47,8 @@ TEST(GpuRuntime, AGraphReplaysWithNewOffsetsAndANewSeed) {
     options.runtime.gpu = Gpu{.stream = &graph, .allocate = std::ref(pool)};
     // The host's arrays are gone by the time of the replay.
     const std::vector<float> zeros(std::size_t{90} * 90);
-    const Mask mask = ragged(on_gpu(offsets)) & prefix({50}) & dense(view(zeros.data(), DType::kFloat32, {90, 90}));
+    const Mask mask = ragged(on_gpu(offsets)) & prefix({50}) &
+                      dense(view(zeros.data(), DType::kFloat32, {90, 90}));
     const Plan ran = forward(call.inputs(), mask, options, replayed.outputs(call));
     backward(call.inputs(), ran, options, replayed.upstream(call), replayed.gradients(call));
   }
@@ -83,8 +85,12 @@ TEST(GpuRuntime, NumbersOutOfRangeAreClampedAsOnTheCpuWhenAsked) {
   const std::vector<Index> long_one = {99};
   const std::vector<Index> negative = {-3};
   const auto masks = [&](const auto& list) {
-    return std::vector{ragged(list(wild)) & causal(Align::kBottomRight), ragged(list(wild), {}, list(lengths)),
-                       padding(list(long_one), list(long_one)), padding(list(negative)), prefix(list(negative)), select(list(wild))};
+    return std::vector{ragged(list(wild)) & causal(Align::kBottomRight),
+                       ragged(list(wild), {}, list(lengths)),
+                       padding(list(long_one), list(long_one)),
+                       padding(list(negative)),
+                       prefix(list(negative)),
+                       select(list(wild))};
   };
   const auto on_host = [](const std::vector<Index>& numbers) {
     return view(numbers.data(), DType::kInt64, {std::ssize(numbers)});
@@ -94,7 +100,8 @@ TEST(GpuRuntime, NumbersOutOfRangeAreClampedAsOnTheCpuWhenAsked) {
     const Shape shape{1, 1, 20, 20};
     const DenseMask clamped = to_dense(plan(masks(on_gpu)[index], shape, {.gpu = Gpu{}}));
     EXPECT_EQ(std::ranges::count(clamped.visible, 1), pairs[index]);
-    EXPECT_EQ(to_dense(plan(masks(on_host)[index], shape, {.clamps_indices = true})).visible, clamped.visible);
+    EXPECT_EQ(to_dense(plan(masks(on_host)[index], shape, {.clamps_indices = true})).visible,
+              clamped.visible);
     EXPECT_NE(error_of([&] { plan(masks(on_host)[index], shape, {.gpu = Gpu{}}); }), "");
   }
 }
@@ -105,7 +112,8 @@ TEST(GpuRuntime, OffsetsInAnyOrderStayInBounds) {
   for (int round = 0; round < 20; ++round) {
     std::vector<Index> offsets(6);
     for (Index& offset : offsets) offset = random.between(-20, 100);
-    for (const double value : run(call, ragged(on_gpu(offsets)) & causal()).out.values()) ASSERT_LE(std::abs(value), 1.5);
+    for (const double value : run(call, ragged(on_gpu(offsets)) & causal()).out.values())
+      ASSERT_LE(std::abs(value), 1.5);
   }
 }
 
@@ -114,8 +122,8 @@ TEST(GpuRuntime, MemoryIsLinearInLength) {
     Pool pool;
     emulator::Graph never_run;
     const std::vector<Index> ids(tokens);
-    plan(documents(on_gpu(ids)) & (window(9, 0) | prefix({4})) & dense(on_gpu(ids)), {1, 8, tokens, tokens},
-         {.gpu = Gpu{.stream = &never_run, .allocate = std::ref(pool)}});
+    plan(documents(on_gpu(ids)) & (window(9, 0) | prefix({4})) & dense(on_gpu(ids)),
+         {1, 8, tokens, tokens}, {.gpu = Gpu{.stream = &never_run, .allocate = std::ref(pool)}});
     return static_cast<double>(pool.bytes) / static_cast<double>(tokens);
   };
   EXPECT_LT(bytes(1'000'000), 160);
@@ -123,7 +131,8 @@ TEST(GpuRuntime, MemoryIsLinearInLength) {
 }
 
 TEST(GpuRuntime, CellsWidenForVeryManyKeys) {
-  const Call call = gpu_call({.shape = {1, 1, 3, 140'000}, .head_size = 1}, window_spec(300, 0, Align::kBottomRight));
+  const Call call = gpu_call({.shape = {1, 1, 3, 140'000}, .head_size = 1},
+                             window_spec(300, 0, Align::kBottomRight));
   EXPECT_EQ(Reference(call).mistakes(run(call)), "");
 }
 
@@ -136,20 +145,26 @@ TEST(GpuRuntime, ArraysOnAnotherDeviceAreRefusedByName) {
   };
   Inputs mixed = call.inputs();
   mixed.k.device = 1;
-  EXPECT_EQ(refusal(mixed, Mask(), call.options), "attention: k is on cuda:1, but the call runs on cuda:0; expected one device.");
+  EXPECT_EQ(refusal(mixed, Mask(), call.options),
+            "attention: k is on cuda:1, but the call runs on cuda:0; expected one device.");
   EXPECT_TRUE(refusal(call.inputs(), Mask(), {}).starts_with("attention: q is on cuda:0"));
-  EXPECT_TRUE(refusal(on_cpu.inputs(), padding(on_gpu(lengths)), {}).starts_with("attention: the mask is on cuda:0"));
-  EXPECT_TRUE(refusal(on_cpu.inputs(), plan(causal(), call.shape, call.options.runtime), {}).starts_with("attention: the plan is on cuda:0"));
+  EXPECT_TRUE(refusal(on_cpu.inputs(), padding(on_gpu(lengths)), {})
+                  .starts_with("attention: the mask is on cuda:0"));
+  EXPECT_TRUE(refusal(on_cpu.inputs(), plan(causal(), call.shape, call.options.runtime), {})
+                  .starts_with("attention: the plan is on cuda:0"));
 }
 
 TEST(GpuRuntime, AMaskOfManyPartsIsPlannedOnTheCpuIfItsArraysAreThere) {
   Call call = gpu_call({.shape = {1, 1, 70, 70}}, window_spec(0, 0, Align::kTopLeft));
   for (Index reach = 2; reach < 60; reach += 3) {
-    call.spec = call.spec | (window_spec(reach, 0, Align::kTopLeft) & ~window_spec(reach - 1, 0, Align::kTopLeft));
+    call.spec = call.spec | (window_spec(reach, 0, Align::kTopLeft) &
+                             ~window_spec(reach - 1, 0, Align::kTopLeft));
   }
   EXPECT_EQ(Reference(call).mistakes(run(call)), "");
   const std::vector<Index> lengths = {3};
-  EXPECT_TRUE(error_of([&] { run(call, call.mask() & padding(on_gpu(lengths))); }).ends_with("Move its arrays to the CPU."));
+  EXPECT_TRUE(error_of([&] {
+                run(call, call.mask() & padding(on_gpu(lengths)));
+              }).ends_with("Move its arrays to the CPU."));
 }
 
 }  // namespace

@@ -66,11 +66,14 @@ TEST_P(Masks, AlibiIsABiasByDistance) {
       Call call = make_call({.shape = {2, 2, 70, 600}, .dtype = dtype});
       call.spec = scattered_mask(random, call.shape, density);
       Array slopes(DType::kFloat32, {1, 1, 2, 2});
-      slopes.fill([](const Axes& at) { return 0x1p-6 * static_cast<double>(1 + at[2] + (2 * at[3])); });
-      const Results results = run(call, call.mask() & alibi(slopes.view({2, 3}), Align::kBottomRight));
+      slopes.fill(
+          [](const Axes& at) { return 0x1p-6 * static_cast<double>(1 + at[2] + (2 * at[3])); });
+      const Results results =
+          run(call, call.mask() & alibi(slopes.view({2, 3}), Align::kBottomRight));
       call.float_mask = Array(DType::kFloat32, axes_of(call.shape));
       call.float_mask->fill([&](const Axes& at) {
-        return -slopes.get({0, 0, at[0], at[1]}) * static_cast<double>(std::abs(at[2] + 530 - at[3]));
+        return -slopes.get({0, 0, at[0], at[1]}) *
+               static_cast<double>(std::abs(at[2] + 530 - at[3]));
       });
       EXPECT_EQ(Reference(call).mistakes(results), "");
     }

@@ -35,7 +35,8 @@ class Arguments {
 
     const mw::View out = like_q();
     const mw::View statistics = array(sums, {batch, heads, queries, 2});
-    const mw::Plan ran = mw::forward(inputs, given, options, {.out = out, .statistics = statistics});
+    const mw::Plan ran =
+        mw::forward(inputs, given, options, {.out = out, .statistics = statistics});
     mw::backward(inputs, ran, options,
                  {.out = out, .statistics = statistics, .out_gradient = like_q()},
                  {.q = like_q(), .k = like_k(), .v = like_k()});
@@ -128,23 +129,33 @@ class Arguments {
     const auto used = [&] { return mw::Indices(indices({slots})); };
     const mw::Align align = data_.ConsumeBool() ? mw::Align::kTopLeft : mw::Align::kBottomRight;
     switch (between(0, depth > 0 ? 11 : 8)) {
-      case 0: return mw::window(maybe(side), maybe(side), align);
-      case 1: return mw::prefix(lengths());
-      case 2: return mw::padding(lengths(), maybe(lengths));
+      case 0:
+        return mw::window(maybe(side), maybe(side), align);
+      case 1:
+        return mw::prefix(lengths());
+      case 2:
+        return mw::padding(lengths(), maybe(lengths));
       case 3:
         return mw::documents(indices({shape_.batch, shape_.queries}),
                              maybe([&] { return mw::Indices(indices({shape_.keys})); }));
-      case 4: return mw::ragged(offsets(), maybe(offsets), maybe(used), maybe(used));
-      case 5: return mw::dense(filled(any_type(), score_sizes()));
-      case 6: return mw::select(indices({shape_.queries, slots}));
+      case 4:
+        return mw::ragged(offsets(), maybe(offsets), maybe(used), maybe(used));
+      case 5:
+        return mw::dense(filled(any_type(), score_sizes()));
+      case 6:
+        return mw::select(indices({shape_.queries, slots}));
       case 7:
         return mw::sparse({{shape_.queries, shape_.keys},
                            {indices({slots}), indices({slots})},
                            filled(any_type(), {slots})});
-      case 8: return mw::alibi(filled(float_type(), {shape_.heads}), align);
-      case 9: return mask(depth - 1) & mask(depth - 1);
-      case 10: return mask(depth - 1) | mask(depth - 1);
-      default: return ~mask(depth - 1);
+      case 8:
+        return mw::alibi(filled(float_type(), {shape_.heads}), align);
+      case 9:
+        return mask(depth - 1) & mask(depth - 1);
+      case 10:
+        return mask(depth - 1) | mask(depth - 1);
+      default:
+        return ~mask(depth - 1);
     }
   }
 

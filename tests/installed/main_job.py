@@ -69,4 +69,6 @@ for name, job in (("torch", with_torch), ("transformers", with_transformers), ("
         job()
     else:
         assert names_its_extra(name), name
-print("Packed attention is right on", mw.explain(Q, K, V, MASK).kernel, "with", "numpy", *sys.argv[1:])
+print(
+    "Packed attention is right on", mw.explain(Q, K, V, MASK).kernel, "with", "numpy", *sys.argv[1:]
+)

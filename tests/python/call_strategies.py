@@ -51,7 +51,9 @@ def tensors(draw, name, shape, dtype):
 
 
 @st.composite
-def calls(draw, shapes, masks=lambda shape: masks(shape) | st.none(), head_sizes=HEAD_SIZES, dtype=None):
+def calls(
+    draw, shapes, masks=lambda shape: masks(shape) | st.none(), head_sizes=HEAD_SIZES, dtype=None
+):
     shape = batch, heads, queries, keys = draw(shapes)
     mask = draw(masks(shape))
     dtype = dtype or draw(st.sampled_from([torch.float32, *DTYPES]))

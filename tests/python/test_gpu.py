@@ -105,7 +105,9 @@ def test_memory_comes_from_pytorch_and_is_linear(cuda):
 @pytest.mark.gpu
 def test_dropout_drops_what_the_cpu_does(cuda):
     options = {"dropout": 0.3, "seed": 5}
-    results = [_step(_inputs(x, dtype=torch.float64), mw.causal(), **options) for x in (cuda, "cpu")]
+    results = [
+        _step(_inputs(x, dtype=torch.float64), mw.causal(), **options) for x in (cuda, "cpu")
+    ]
     torch.testing.assert_close(*results, check_device=False)
 
 

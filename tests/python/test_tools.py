@@ -43,7 +43,10 @@ def test_every_stage_runs_and_is_reported_whatever_became_of_the_others(tmp_path
     ],
 )
 def test_include_rules(tmp_path, name, header, is_allowed):
-    for path, text in ((tmp_path / "src/base/range.h", ""), (tmp_path / name, f"#include {header}")):
+    for path, text in (
+        (tmp_path / "src/base/range.h", ""),
+        (tmp_path / name, f"#include {header}"),
+    ):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     mistakes = runpy.run_path(str(TOOLS / "include-check"))["mistakes"]

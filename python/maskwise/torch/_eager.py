@@ -52,10 +52,13 @@ class _Attention(torch.autograd.Function):
         mask, ctx.options, ctx.seed, return_lse = settings
         inputs = (q, k, v, bias, sinks)
         # Backward reads float masks where they lie. Those whose changes nothing counts are copied.
-        floats: list[Any] = list(filter(_is_float, mask._arrays)) if isinstance(mask, Mask) else []
-        if not all(isinstance(x, Tensor) and not x.is_inference() for x in floats):
-            mask, floats = make_plan(mask, q, k, LAYOUTS[ctx.options[0]], q), []
-        ctx.versions = [(x, x._version) for x in floats]
+        ctx.versions = ()
+        if isinstance(mask, Mask) and mask._arrays:
+            floats: list[Any] = list(filter(_is_float, mask._arrays))
+            if all(isinstance(x, Tensor) and not x.is_inference() for x in floats):
+                ctx.versions = [(x, x._version) for x in floats]
+            else:
+                mask = make_plan(mask, q, k, LAYOUTS[ctx.options[0]], q)
         native, ctx.held = lower_argument(mask, q)
         out, lse, statistics, ctx.plan = _native.forward(
             inputs, native, ctx.options, ctx.seed, return_lse, True

@@ -24,18 +24,21 @@ def forward(
 ) -> tuple[Tensor, Tensor | None, Tensor | None, _core.Plan]:
     """Returns the output, the log-sum-exp, the statistics that backward needs, and the plan."""
     described = _describe(inputs)
-    _, dtype, shape, _, _ = described[0]
-    if not (with_lse or with_statistics) and shape == described[2][2]:  # Spares a microsecond.
-        out, lse, statistics = torch.empty_like(inputs[0]), None, None
+    q = inputs[0]
+    _, code, shape, _, _ = described[0]
+    if shape == described[2][2] and len(shape) == 4 and options[0] == 0:  # Spares microseconds.
+        out = torch.empty_like(q)
+        lse = _empty_sums(q, shape[:3]) if with_lse else None
+        statistics = _empty_sums(q, (shape[0], shape[1], shape[2], 2)) if with_statistics else None
     else:
         out, lse, statistics = empty_results(inputs, options[0], with_lse, with_statistics)
         shape = out.shape
     outputs = (
-        (out.data_ptr(), dtype, shape, out.stride(), out),
+        (out.data_ptr(), code, shape, out.stride(), out),
         None if lse is None else describe_tensor(lse, "lse"),
         None if statistics is None else describe_tensor(statistics, "statistics"),
     )
-    plan = _core.forward(described, mask, options, _read(seed), torch_processor(inputs[0]), outputs)
+    plan = _core.forward(described, mask, options, _read(seed), torch_processor(q), outputs)
     return out, lse, statistics, plan
 
 
@@ -52,14 +55,21 @@ def backward(
     for_sinks: bool,
 ) -> Inputs:
     """Returns each gradient in its input's shape and dtype."""
-    gradients = empty_gradients(inputs, options[0], for_bias, for_sinks)
+    q, k, v, _, _ = described = _describe(inputs)
     upstream = (
         describe_tensor(out, "out"),
         describe_tensor(statistics, "statistics"),
         describe_tensor(out_gradient, "the output's gradient"),
         None if lse_gradient is None else describe_tensor(lse_gradient, "the gradient of lse"),
     )
-    _core.backward(_describe(inputs), mask, options, _read(seed), torch_processor(out), upstream, _describe(gradients))
+    call = described, mask, options, _read(seed), torch_processor(out), upstream
+    # The usual call needs nothing summed or converted, and the fewest questions asked.
+    if not (for_bias or for_sinks) and options[0] < 2 and q[2][0] == k[2][0] == v[2][0]:
+        dq, dk, dv = _empty_twin(q), _empty_twin(k), _empty_twin(v)
+        _core.backward(*call, (dq, dk, dv, None, None))
+        return dq[4], dk[4], dv[4], None, None
+    gradients = empty_gradients(inputs, options[0], for_bias, for_sinks)
+    _core.backward(*call, _describe(gradients))
     return fit_gradients(gradients, inputs)
 
 
@@ -101,6 +111,11 @@ def fit_gradients(gradients: Inputs, inputs: Inputs) -> Inputs:
 
 def _read(seed: int | Tensor) -> int | Descriptor:
     return describe_tensor(seed, "seed") if isinstance(seed, Tensor) else seed
+
+
+def _empty_twin(described: Descriptor) -> Descriptor:
+    twin = torch.empty_like(described[4])
+    return twin.data_ptr(), described[1], described[2], twin.stride(), twin
 
 
 def _empty_for_batch(keys: Tensor, q: Tensor, layout: int) -> Tensor:

@@ -121,7 +121,11 @@ def _obstacle(tensors: list[Tensor]) -> str | None:
 @cache
 def _has_kernels_for(gpu: torch.device) -> bool:
     is_nvidia = torch.version.hip is None
-    return is_nvidia and bool(_core.cuda_architectures()) and torch.cuda.get_device_capability(gpu) >= (8, 0)
+    return (
+        is_nvidia
+        and bool(_core.cuda_architectures())
+        and torch.cuda.get_device_capability(gpu) >= (8, 0)
+    )
 
 
 def _give_notice(obstacle: str) -> None:

@@ -60,12 +60,16 @@ def _leave_graph() -> None:
 def _plan_on_values(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Any:
     with temporarily_clear_interpreter_stack() as transforms, _disable_current_modes():
         if isinstance(mask, Mask):
-            arrays = [partial(_ask, x, transforms, q.device) if callable(x) else x for x in mask._arrays]
+            arrays = [
+                partial(_ask, x, transforms, q.device) if callable(x) else x for x in mask._arrays
+            ]
             mask = Mask(mask._steps, mask._numbers, tuple(map(_unwrap, arrays)))
         return _with_tensor_token(make_plan(_unwrap(mask), q, k, layout, np.empty(0)))
 
 
-def _ask(predicate: Predicate, transforms: list[Any], device: torch.device, *indices: Array) -> Array:
+def _ask(
+    predicate: Predicate, transforms: list[Any], device: torch.device, *indices: Array
+) -> Array:
     """A predicate runs under the caller's transforms, to which tensors that it holds may belong."""
     with temporarily_restore_interpreter_stack(transforms):
         answer = with_tensors(predicate, [axis.ravel() for axis in indices], device)

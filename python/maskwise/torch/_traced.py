@@ -29,7 +29,9 @@ def attend(
     return (out, lse) if return_lse else out
 
 
-def arguments(inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | Tensor | None) -> Any:
+def arguments(
+    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | Tensor | None
+) -> Any:
     """The fields of an `_ops.Call`."""
     flat: tuple[list[Tensor | None], str, tuple[int, ...]]
     if mask is None:
@@ -43,7 +45,12 @@ def arguments(inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: 
             mask._steps,
             mask._numbers,
         )
-    return *inputs, _seed_tensor(seed, inputs[0].device) if options[3] > 0 else None, *flat, *options
+    return (
+        *inputs,
+        _seed_tensor(seed, inputs[0].device) if options[3] > 0 else None,
+        *flat,
+        *options,
+    )
 
 
 def to_tensor(array: Array) -> Tensor:

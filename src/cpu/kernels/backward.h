@@ -35,7 +35,8 @@ class BlockBackward {
 
  public:
   static void run(const Problem& problem, const BackwardTensors& tensors, const BackwardTask& task,
-                  Block& block, const KeySums<T>& sums, Lookahead& lookahead, Arithmetic arithmetic) {
+                  Block& block, const KeySums<T>& sums, Lookahead& lookahead,
+                  Arithmetic arithmetic) {
     Scratch scratch;
     BlockBackward backward(scratch, problem, tensors, task, block, sums, lookahead);
     backward.load_gradients();
@@ -260,6 +261,8 @@ class BlockBackward {
       return [rows](Index lane, Range features) { return rows[lane] + features.begin; };
     };
     turns.for_each<T>(std::max(head_size, value_size), [&](const Turn& turn) {
+      v.fetch(turn);
+      k.fetch(turn);
       v.dot(turn, rows_of(gradients_), score_gradients);
       k.dot(turn, rows_of(queries_), weights);
       for (const KeyList& list : turn.lists) {

@@ -92,7 +92,8 @@ class Forward {
         problem_(problem),
         block_(block),
         softmax_(softmax),
-        dropout_(problem, block) {
+        dropout_(problem, block),
+        lookahead_(Lookahead::pace_for(block.lanes())) {
     for (Index lane = 0; lane < block.lanes(); lane += V::kLanes) {
       V(kLowest<T>).store(softmax.largest + lane);
       V(0).store(softmax.total + lane);
@@ -124,7 +125,8 @@ class Forward {
   void attend_to_tiles(Arithmetic arithmetic, Panels<T, kPanel>& output) {
     constexpr Tiling kTiling{.panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes};
     const Site site{scratch_, block_, lookahead_, kKeyTile};
-    const typename Arithmetic::template Lanes<kPanel> queries(arithmetic, site, problem_.q, scale());
+    const typename Arithmetic::template Lanes<kPanel> queries(arithmetic, site, problem_.q,
+                                                              scale());
     typename Arithmetic::Keys k(arithmetic, site, problem_.k, {.dots = true});
     typename Arithmetic::Keys v(arithmetic, site, problem_.v, {.sums = true});
     const Scores scorer(scratch_, problem_, block_);
@@ -212,6 +214,8 @@ class Forward {
       return query;
     };
     turns.for_each<T>(std::max(problem_.head_size(), problem_.value_size()), [&](const Turn& turn) {
+      k.fetch(turn);
+      v.fetch(turn);
       k.dot(turn, query_of, scores);
       for (T* factor = rescale; const KeyList& list : turn.lists) {
         scorer.complete(list, scores + list.start);

@@ -16,6 +16,7 @@ void write_key_gradients(const KeySums<T>& sums, Range keys, const Section& sect
   const auto write = [&](Matrix<T> rows, const Tensor& gradient) {
     for (Index key = keys.begin; key < keys.end; ++key) {
       const Row row = gradient.row(section.batch, section.key_head, key);
+      if (key + kRowsAhead < keys.end) prefetch_row(row, kRowsAhead * gradient.strides[2]);
       if (sums.keys.contains(key)) {
         store_row(rows[key - sums.keys.begin], row);
       } else {
@@ -43,7 +44,7 @@ void run_backward(const Problem& problem, const BackwardTensors& tensors, const 
   Section section = block_of(problem, all, all.strips.begin, features);
   do {
     const Section next = block_of(problem, all, section.strips.end, features);
-    Lookahead lookahead;
+    Lookahead lookahead(Lookahead::pace_for(2 * kStripRows * section.strips.size()));
     if (next.strips.empty()) {
       // Any more would push the block's own rows out of the cache.
       const Range keys =

@@ -82,7 +82,9 @@ class Turns {
     const auto keys_for = [&](double pairs) {
       return static_cast<Index>(std::min(pairs / block_.row_density(), 0x1p30));
     };
-    const Index in_l1 = cached_keys<T>(features, kHalfOfL1);
+    // A lone row reads each key once, and long turns keep memory busy.
+    const bool is_alone = block_.lanes() == kStripRows && block_.strips()[0].rows.size() == 1;
+    const Index in_l1 = cached_keys<T>(features, is_alone ? 8 * kHalfOfL1 : kHalfOfL1);
     if (in_l1 >= keys_for(kShortestList)) return in_l1;
     const Index most = keys_for(0.85 * kCapacity / static_cast<double>(block_.lanes()));
     return std::min(std::max(cached_keys<T>(features), keys_for(kShortestList)), most);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <numeric>
 #include <type_traits>
 
@@ -75,10 +76,18 @@ class KeyRows {
   KeyRows(Scratch& scratch, const Tensor& tensor, const Block& block)
       : first_(tensor.row(block.batch(), block.key_head(), 0)),
         key_stride_(tensor.strides[2]),
-        can_stay_(first_.stride == size_of(tensor.dtype) && first_.size % V::kLanes == 0),
+        staying_keys_(count_staying_keys(tensor)),
         most_copied_(std::max(cached_keys<T>(first_.size), KeyList::kCapacity)),
         copy_{nullptr, padded(std::min(first_.size, kChunkFeatures))} {
     copy_.data = scratch.take<T>(most_copied_ * copy_.stride);
+  }
+
+  /// A few rows that see most keys, as in decoding, would otherwise wait for each of them.
+  void fetch(const Turn& turn) const {
+    if (turn.pairs < turn.keys.size() || std::ssize(turn.lists) > kStripRows) return;
+    if (!lie_apart(first_, key_stride_)) return;
+    for (Index key = turn.keys.begin; key < turn.keys.end; ++key)
+      prefetch_row(first_, key * key_stride_);
   }
 
   /// For each pair, the dot product of its key and its lane's row, of which `row_of(lane,
@@ -96,7 +105,7 @@ class KeyRows {
   }
 
   /// For each list, its lane's row of `sums` is multiplied by its factor in `rescale`, unless that
-  /// is null, and gains the keys' rows times their weights.
+  /// is null, and gains the keys' rows times their weights. Its padding becomes arbitrary.
   MASKWISE_NOINLINE void add_weighted(const Turn& turn, const T* weights, const T* rescale,
                                       Matrix<T> sums) {
     for_each_chunk(first_.size, [&](Range features) {
@@ -111,11 +120,23 @@ class KeyRows {
  private:
   static constexpr Index kReadsWorthACopy = 7;
 
+  /// The keys whose rows can be loaded as vectors where they lie. A row's last vector may reach
+  /// past its end, as long as another row ends later.
+  static Index count_staying_keys(const Tensor& tensor) {
+    const Index element = size_of(tensor.dtype);
+    const Index beyond = round_up(tensor.shape[3], V::kLanes) - tensor.shape[3];
+    if (tensor.strides[3] != element) return 0;
+    if (beyond == 0) return tensor.shape[2];
+    return beyond * element <= tensor.strides[2] ? tensor.shape[2] - 1 : 0;
+  }
+
+  bool can_stay(const Turn& turn) const { return turn.keys.end <= staying_keys_; }
+
   /// Whether to copy the turn's keys side by side. That pays when each is read several times, and
   /// they need converting, or lie on a fraction of the cache's sets or across its lines.
   bool copies(const Turn& turn, Range features) const {
     if (turn.keys.size() > most_copied_) return false;
-    if (!can_stay_) return turn.pairs >= turn.keys.size();
+    if (!can_stay(turn)) return turn.pairs >= turn.keys.size();
     const bool is_compact = key_stride_ == features.size() * first_.stride &&
                             reinterpret_cast<std::uintptr_t>(first_.data) % sizeof(V) == 0;
     if (is_compact && first_.stride == sizeof(T)) return false;
@@ -138,7 +159,7 @@ class KeyRows {
       for (const KeyList& list : turn.lists) {
         use(list, KeyAddresses<T>{copy_.data, copy_.stride, turn.keys.begin});
       }
-    } else if (can_stay_) {
+    } else if (can_stay(turn)) {
       with_float_type(part.dtype, [&]<class Stored>(Stored) {
         if constexpr (kHasVectorForm<T, Stored>) {
           const KeyAddresses<Stored> rows{reinterpret_cast<const Stored*>(part.data),
@@ -179,12 +200,17 @@ class KeyRows {
       starts[key] = rows[keys[key]];
       sums[key] = V(0);
     }
-    for (Index feature = 0; feature < size; feature += V::kLanes) {
+    const auto add = [&](Index feature, const auto& clean) MASKWISE_INLINE_LAMBDA {
       const V values = V::load(row + feature);
       MASKWISE_UNROLL
-      for (int key = 0; key < kKeys; ++key) {
-        sums[key] = fma(values, V::load(starts[key] + feature), sums[key]);
-      }
+      for (int key = 0; key < kKeys; ++key)
+        sums[key] = fma(values, clean(V::load(starts[key] + feature)), sums[key]);
+    };
+    const Index whole = size & -V::kLanes;
+    for (Index feature = 0; feature < whole; feature += V::kLanes) add(feature, std::identity{});
+    if (whole < size) {
+      const auto beyond = lanes_from<T>(size - whole);
+      add(whole, [&](V values) { return select(beyond, V(0), values); });
     }
     MASKWISE_UNROLL
     for (int key = 0; key < kKeys; key += 4) {
@@ -224,7 +250,7 @@ class KeyRows {
 
   Row first_;
   Index key_stride_;
-  bool can_stay_;  // Whether vectors can be loaded from the rows where they lie.
+  Index staying_keys_;
   Index most_copied_;
   Matrix<T> copy_;
   Range copied_keys_;

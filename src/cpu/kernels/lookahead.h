@@ -12,8 +12,12 @@ namespace maskwise::detail::cpu::MASKWISE_ISA {
 
 class Lookahead {
  public:
-  /// `pace` is for those who use each line up sooner than attention does.
-  explicit Lookahead(Index pace = 1) : pace_(pace) {}
+  explicit Lookahead(Index pace) : pace_(pace) {}
+
+  /// The pace that keeps up with work that uses each line for so many vector multiply-adds.
+  static Index pace_for(Index multiply_adds) {
+    return divide_up(128, std::max<Index>(multiply_adds, 16));
+  }
 
   /// Queues the rows of K or V that come next, ahead of all else, and drops those queued before.
   void want_keys(const Problem& problem, const Block& block, Range keys) {

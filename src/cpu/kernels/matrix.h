@@ -68,11 +68,27 @@ void load_row(const Row& row, T* to, T factor = 1) {
   with_float_type(row.dtype, [&]<class Stored>(Stored) { load_row_of<Stored>(row, to, factor); });
 }
 
-/// The same for `count` rows that lie `step` bytes apart.
+/// The hardware fetches ahead only where rows follow each other. Loops over others ask for the row
+/// this far ahead themselves.
+inline constexpr Index kRowsAhead = 12;
+
+/// Whether rows like this one, `step` bytes apart, need that.
+inline bool lie_apart(const Row& row, Index step) {
+  return row.stride == size_of(row.dtype) && step > row.size * row.stride;
+}
+
+MASKWISE_INLINE void prefetch_row(const Row& first, Index offset) {
+  for (Index byte = 0; byte < first.size * first.stride; byte += 64)
+    prefetch(first.data + offset + byte);
+}
+
+/// As `load_row`, for `count` rows that lie `step` bytes apart.
 template <class T>
 MASKWISE_NOINLINE void load_rows(Row first, Index count, Index step, Matrix<T> to) {
   with_float_type(first.dtype, [=]<class Stored>(Stored) {
+    const Index fetched = lie_apart(first, step) ? count : 0;
     for (Index index = 0; index < count; ++index) {
+      if (index + kRowsAhead < fetched) prefetch_row(first, (index + kRowsAhead) * step);
       load_row_of<Stored>({first.data + (index * step), first.dtype, first.size, first.stride},
                           to[index], T{1});
     }

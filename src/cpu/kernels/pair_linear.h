@@ -32,7 +32,8 @@ class PairLinear {
     const Matrix<float> copy = take_rows<float>(scratch, kCopiedOutputs, paired(kLinearDepth));
     for (LinearPart part = parts.next(); part.projection != nullptr;) {
       const LinearPart next = parts.next();
-      Lookahead lookahead(kPace);
+      // With one panel of tokens, a line of weights lasts for no more than 64 multiply-adds.
+      Lookahead lookahead(Lookahead::pace_for(48));
       if (next.projection != nullptr) lookahead.want(weights_of(next), 0, 0, next.outputs);
       compute(part, pairs_of(part, copy), multiplier, lookahead);
       part = next;
@@ -40,9 +41,6 @@ class PairLinear {
   }
 
  private:
-  // With one panel of tokens, a line of weights is used up in 64 multiply-adds.
-  static constexpr Index kPace = 3;
-
   static Tensor weights_of(const LinearPart& part) {
     Tensor matrix = part.projection->weights->matrix;
     matrix.data += part.inputs.begin * matrix.strides[3];
@@ -53,7 +51,8 @@ class PairLinear {
   static Matrix<float> pairs_of(const LinearPart& part, Matrix<float> copy) {
     const Tensor matrix = weights_of(part);
     std::byte* first = matrix.row(0, 0, part.outputs.begin).data;
-    const bool is_whole = matrix.shape[3] % (2 * kTileSide) == 0 && part.outputs.size() % kTileSide == 0;
+    const bool is_whole =
+        matrix.shape[3] % (2 * kTileSide) == 0 && part.outputs.size() % kTileSide == 0;
     const auto address_bits = static_cast<Index>(reinterpret_cast<std::uintptr_t>(first));
     if (is_whole && matrix.strides[3] == 2 && (address_bits | matrix.strides[2]) % 4 == 0)
       return {reinterpret_cast<float*>(first), matrix.strides[2] / 4};
@@ -73,7 +72,8 @@ class PairLinear {
       const Matrix<float> input = panel_at(projection.input, token).from(part.inputs.begin / 2);
       const Matrix<float> output = panel_at(projection.output, token).from(part.outputs.begin);
       prefetch_copy(part, token);
-      if (part.inputs.begin == 0) start(output, {bias, bias + part.outputs.size()}, projection.adds);
+      if (part.inputs.begin == 0)
+        start(output, {bias, bias + part.outputs.size()}, projection.adds);
       multiply_features<float>({weights, input, output, part.outputs.size(), output.stride, depth,
                                 Old::kKept, lookahead},
                                multiplier.multiply);

@@ -34,10 +34,14 @@ struct Plain {
 
     void add_weighted(const Visibility<T>& visibility, Matrix<T> weights, Matrix<T> sums) const {
       const Tile& tile = visibility.tile();
-      const Product<T> product{weights,           rows_.from(tile.lanes.begin),
-                               sums,              tile.keys.size(),
-                               round_up(size_, Vec<T>::kLanes), tile.lanes.size(),
-                               Old::kKept,        site_.lookahead};
+      const Product<T> product{weights,
+                               rows_.from(tile.lanes.begin),
+                               sums,
+                               tile.keys.size(),
+                               round_up(size_, Vec<T>::kLanes),
+                               tile.lanes.size(),
+                               Old::kKept,
+                               site_.lookahead};
       are_finite_ ? multiply<Left::kAsIs>(product) : visibility.sum_over_lanes(product);
     }
 
@@ -85,10 +89,15 @@ struct Plain {
     void add_weighted(const Visibility<T>& visibility, Matrix<T> weights, Panels<T, kPanel>& sums,
                       const T* rescale) {
       const Tile& tile = visibility.tile();
-      const Product<T> product{rows_of(tile),     weights,
-                               sums.at(tile.lanes.begin), first_.size,
-                               tile.lanes.size(), tile.keys.size(),
-                               start_adding(sums, tile, rescale), site_.lookahead, rescale};
+      const Product<T> product{rows_of(tile),
+                               weights,
+                               sums.at(tile.lanes.begin),
+                               first_.size,
+                               tile.lanes.size(),
+                               tile.keys.size(),
+                               start_adding(sums, tile, rescale),
+                               site_.lookahead,
+                               rescale};
       tile.partial.empty() || are_finite() ? multiply<Left::kTransposed>(product)
                                            : visibility.sum_over_keys(product);
     }

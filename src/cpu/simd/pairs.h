@@ -19,10 +19,9 @@ inline Floats pair_neighbours(Floats first, Floats second) {
 
 /// Rounds the numbers, and pairs those that have the same lane.
 inline Floats pair_lanes(Floats first, Floats second) {
-  const __m512i order =
-      _mm512_set_epi32(0x1f000f, 0x1e000e, 0x1d000d, 0x1c000c, 0x1b000b, 0x1a000a, 0x190009,
-                       0x180008, 0x170007, 0x160006, 0x150005, 0x140004, 0x130003, 0x120002,
-                       0x110001, 0x100000);
+  const __m512i order = _mm512_set_epi32(0x1f000f, 0x1e000e, 0x1d000d, 0x1c000c, 0x1b000b, 0x1a000a,
+                                         0x190009, 0x180008, 0x170007, 0x160006, 0x150005, 0x140004,
+                                         0x130003, 0x120002, 0x110001, 0x100000);
   const __m512i halves = _mm512_castps_si512(pair_neighbours(first, second).raw);
   return _mm512_castsi512_ps(_mm512_permutexvar_epi16(order, halves));
 }

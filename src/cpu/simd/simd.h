@@ -20,11 +20,13 @@
 
 #if defined(_MSC_VER) && !defined(__clang__)
 #define MASKWISE_INLINE __forceinline
+#define MASKWISE_INLINE_LAMBDA [[msvc::forceinline]]
 #define MASKWISE_NOINLINE __declspec(noinline)
 #define MASKWISE_UNROLL
 #define MASKWISE_UNROLL_TWICE
 #else
 #define MASKWISE_INLINE inline __attribute__((always_inline))
+#define MASKWISE_INLINE_LAMBDA __attribute__((always_inline))
 #define MASKWISE_NOINLINE __attribute__((noinline))
 #define MASKWISE_UNROLL _Pragma("GCC unroll 32")
 #define MASKWISE_UNROLL_TWICE _Pragma("GCC unroll 2")

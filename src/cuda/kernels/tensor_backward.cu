@@ -88,8 +88,8 @@ struct TensorBackward {
       Operand<16, kOwned> transposed;
       MASKWISE_UNROLLED
       for (int k = 0; k < kOwned / 16; ++k) {
-        kExchange.template load_square<true, Corners::kAcrossFirst>(transposed.squares[k][0], 16 * k,
-                                                                    first_query);
+        kExchange.template load_square<true, Corners::kAcrossFirst>(transposed.squares[k][0],
+                                                                    16 * k, first_query);
       }
       Shares shares{};
       add_product<Half>(shares, transposed, Owned{0}, first_feature, is_guarded);

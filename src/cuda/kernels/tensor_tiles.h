@@ -176,30 +176,30 @@ MASKWISE_DEVICE void add_product(Sums& sums, Left left, Right right, int first_c
   using Pair = std::uint32_t;
   if (!is_guarded) {
     for_each_step<false>(sums, left, right, first_column,
-                  [](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
-                    multiply_add<Half>(upper, lower, a, b0, b1);
-                  });
+                         [](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
+                           multiply_add<Half>(upper, lower, a, b0, b1);
+                         });
     return;
   }
   const auto finite = [](Pair b) { return b & ~((nonfinite_tops<Half>(b) >> 15U) * 0xffffU); };
   for_each_step<true>(sums, left, right, first_column,
-                [&](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
-                  multiply_add<Half>(upper, lower, a, finite(b0), finite(b1));
-                });
+                      [&](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
+                        multiply_add<Half>(upper, lower, a, finite(b0), finite(b1));
+                      });
   // 0x4000 is 2 in both types.
   left.change([](Pair a) {
     return ((a & 0xffffU) != 0x8000U ? 0x4000U : 0) | ((a >> 16U) != 0x8000U ? 0x40000000U : 0);
   });
   for_each_step<true>(sums, left, right, first_column,
-                [](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
-                  float met[4] = {};
-                  multiply_add<Half>(met, met + 2, a, nonfinite_tops<Half>(b0) >> 1U,
-                                     nonfinite_tops<Half>(b1) >> 1U);
-                  MASKWISE_UNROLLED
-                  for (int part = 0; part < 4; ++part) {
-                    if (met[part] > 0) (part < 2 ? upper : lower)[part % 2] = kNaN;
-                  }
-                });
+                      [](float* upper, float* lower, const auto& a, Pair b0, Pair b1) {
+                        float met[4] = {};
+                        multiply_add<Half>(met, met + 2, a, nonfinite_tops<Half>(b0) >> 1U,
+                                           nonfinite_tops<Half>(b1) >> 1U);
+                        MASKWISE_UNROLLED
+                        for (int part = 0; part < 4; ++part) {
+                          if (met[part] > 0) (part < 2 ? upper : lower)[part % 2] = kNaN;
+                        }
+                      });
 }
 
 /// Writes `factor` times a lane's part of a matrix row, whose first column is `first` of `to`.

@@ -42,8 +42,7 @@ class KeyWalk {
 
   /// False for a row that is past the last, or is the row kernel's.
   MASKWISE_DEVICE bool owns(int row) const {
-    return first_.query + row < call_.shape.queries &&
-           ((flags_ >> (row / kBlockRows)) & 1U) != 0;
+    return first_.query + row < call_.shape.queries && ((flags_ >> (row / kBlockRows)) & 1U) != 0;
   }
 
   MASKWISE_DEVICE Tile next() {
@@ -63,8 +62,8 @@ class KeyWalk {
         continue;
       }
       next_ += kKeys;
-      const bool is_full =
-          ((all.full >> (cell % 32)) & 1U) != 0 && next_ <= call_.plan.keys && (flags_ & kHasForeignRows) == 0;
+      const bool is_full = ((all.full >> (cell % 32)) & 1U) != 0 && next_ <= call_.plan.keys &&
+                           (flags_ & kHasForeignRows) == 0;
       return {static_cast<Key>(first_.head), static_cast<Key>(first_.query), next_ - kKeys,
               !is_full, (flags_ & kIsBiased) != 0};
     }

@@ -12,7 +12,8 @@ from .training_cases import TRAINING_CASES
 GROUPS: dict[str, Sequence[Case]] = {
     "attention": ATTENTION_CASES,
     "sweeps": [
-        SweepCase(f"sweep-{seed}", seed, 200, 16_384, "200 drawn shapes and masks") for seed in (1, 2)
+        SweepCase(f"sweep-{seed}", seed, 200, 16_384, "200 drawn shapes and masks")
+        for seed in (1, 2)
     ],
     "jax": JAX_CASES,
     "training": TRAINING_CASES,

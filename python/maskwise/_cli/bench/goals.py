@@ -152,5 +152,12 @@ class JaxCase:
 
 
 Case: TypeAlias = (
-    AttentionCase | SweepCase | PlanCase | JaxCase | TrainingCase | EncoderCase | RanksCase | PlacementCase
+    AttentionCase
+    | SweepCase
+    | PlanCase
+    | JaxCase
+    | TrainingCase
+    | EncoderCase
+    | RanksCase
+    | PlacementCase
 )

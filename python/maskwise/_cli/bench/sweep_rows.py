@@ -39,7 +39,9 @@ class Reading:
         figure = Figure(self.ratio, RATIO, at_least=target)
         speed = f"{self.flop / self.ours / 1e9:.0f} {self.share:4.0%}"
         times = duration(self.ours), duration(self.theirs)
-        return Row(self.case.name, self.which.value, "SDPA", figure, *times, speed, self.case.summary)
+        return Row(
+            self.case.name, self.which.value, "SDPA", figure, *times, speed, self.case.summary
+        )
 
 
 def read(case: AttentionCase, settings: Settings) -> list[Reading]:
@@ -63,9 +65,13 @@ def sweep_rows(sweep: SweepCase, settings: Settings) -> Iterator[Row]:
         for name, some, target in (("all", readings, None), ("unmasked", unmasked, 1.25)):
             if some:
                 median = Figure(statistics.median(x.ratio for x in some), RATIO, at_least=target)
-                yield Row(sweep.name, which.value, "SDPA", median, kernel=f"median of {len(some)}: {name}")
+                yield Row(
+                    sweep.name, which.value, "SDPA", median, kernel=f"median of {len(some)}: {name}"
+                )
         slower = Figure(sum(x.ratio < 1 for x in judged), "{:.0f}", at_most=0)
-        yield Row(sweep.name, which.value, "cases slower", slower, kernel=f"of {len(judged)} over 50 us")
+        yield Row(
+            sweep.name, which.value, "cases slower", slower, kernel=f"of {len(judged)} over 50 us"
+        )
     yield from _peak_rows(sweep, pairs)
 
 
