@@ -3,6 +3,8 @@
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
+CONDA := $(CURDIR)/build/conda
+, := ,
 CPP_FILES := $(shell find bindings examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -12,8 +14,27 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # this one build of the library.
 INSTALL := $(BIN)/pip install --no-build-isolation --no-deps --editable . -C build-dir=build/release
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
+# Threads that spin while they wait would take the other workers' time.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses $(JOBS) --dist loadfile
+# Leaves out the longest series of random calls, for runs that are many times slower.
+FEWER_TESTS := GTEST_FILTER='-*/AnyCall.*/???:*/AnyEncoder.*/??:*/Pairs.*/??:*/Extreme.*/[1-8]'
+EMULATED_CPU_TESTS := GTEST_FILTER='-*/gpu:Gpu*:*Emulator*:*/amx:*/avx512bf16:*/*.*/???:*/*.*/[2-9]?:*/Pairs.*:*/Extreme.*/[1-9]:Encoder.*'
 
-.PHONY: demo bench test test-cpp test-sanitized test-python lint format \
+# $(call apt,COMMAND,PACKAGES) installs Debian's packages unless the command succeeds.
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
+apt = @if ! { $(1); } >/dev/null 2>&1 && command -v apt-get >/dev/null; then \
+	echo "Running $(APT) install $(2)"; $(APT) update -qq; \
+	$(APT) install -qq --yes --no-install-recommends $(2) >/dev/null; fi
+
+# $(call variant,NAME,OPTIONS) builds the C++ library once more, in build/NAME.
+variant = $(BIN)/cmake -S . -B build/$(1) -G Ninja -DMASKWISE_CUDA=OFF $(2) \
+	&& $(BIN)/cmake --build build/$(1)
+sanitized = -DMASKWISE_SANITIZE=$(1) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og -g1"
+cross = -DMASKWISE_TESTS=ON -DMASKWISE_EMULATOR=OFF -DMASKWISE_GTEST_SOURCE=/usr/src/googletest \
+	--toolchain tests/toolchains/$(1).cmake
+
+.PHONY: demo bench test test-cpp test-python test-emulated-gpu test-sanitized test-stress \
+	test-platforms test-old-cpus test-arm test-windows test-wheel test-packages lint format \
 	install install-with-tests googletest
 .NOTPARALLEL:
 
@@ -23,51 +44,91 @@ demo: install
 bench: install
 	$(BIN)/python -m maskwise bench
 
-test: test-cpp test-python test-sanitized lint
+test: test-cpp test-python test-emulated-gpu test-sanitized test-old-cpus test-wheel lint
 
 test-cpp: install-with-tests
 	$(CTEST) build/release
 
 test-python: install-with-tests
-	$(BIN)/pytest
+	$(call apt,command -v espeak-ng,espeak-ng)
+	$(PYTEST)
 
-test-sanitized: .venv/has-test googletest
-	$(BIN)/cmake -S . -B build/sanitized -G Ninja -DMASKWISE_TESTS=ON -DMASKWISE_SANITIZE=ON \
-		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og -g1"
-	$(BIN)/cmake --build build/sanitized
-	$(CTEST) build/sanitized
+test-emulated-gpu: install-with-tests
+	MASKWISE_TEST_EFFORT=0.25 $(PYTEST) --gpu=$$(ls build/release/bindings/emulated/_core*)
 
-# clang-tidy reads a file once for each way it is compiled: the kernels, for each instruction set.
+test-sanitized: .venv/has-build googletest
+	$(call variant,sanitized,-DMASKWISE_TESTS=ON $(call sanitized,address$(,)undefined))
+	$(FEWER_TESTS) $(CTEST) build/sanitized
+
+test-stress: .venv/has-build googletest
+	$(call variant,threads,-DMASKWISE_TESTS=ON -DMASKWISE_EMULATOR=OFF $(call sanitized,thread))
+	$(FEWER_TESTS) $(CTEST) build/threads
+	$(call apt,command -v clang++-16,clang-16 libclang-rt-16-dev)
+	$(call variant,fuzz,-DCMAKE_CXX_COMPILER=clang++-16 $(call sanitized,fuzzer-no-link$(,)address$(,)undefined))
+	cd build/fuzz && tests/fuzz/fuzz_arguments -max_total_time=60 -timeout=10 -len_control=0 -max_len=600
+
+test-platforms: test-old-cpus test-arm test-windows test-wheel test-packages
+
+test-old-cpus: install-with-tests
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(call apt,command -v qemu-x86_64,qemu-user)
+	printf '%s\n' Nehalem Haswell | $(EMULATED_CPU_TESTS) xargs -P $(JOBS) -I CPU \
+		qemu-x86_64 -cpu CPU,check=off build/release/tests/cpp/interface_tests --gtest_brief=1
+endif
+
+test-arm: .venv/has-build googletest
+	$(call apt,command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++,qemu-user g++-aarch64-linux-gnu)
+	$(call variant,arm,$(call cross,aarch64))
+	$(FEWER_TESTS) $(CTEST) build/arm
+
+test-windows: .venv/has-build googletest
+	$(call apt,command -v wine && command -v x86_64-w64-mingw32-g++-posix,wine wine64 g++-mingw-w64-x86-64-posix)
+	$(call variant,windows,$(call cross,windows))
+	export WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all; wineboot --init && $(CTEST) build/windows
+
+test-wheel: install-with-tests
+	$(BIN)/python tools/package-check wheel cmake
+
+test-packages: .venv/has-build $(CONDA)/bin/actionlint
+	$(CONDA)/bin/actionlint
+	$(BIN)/python tools/package-check sdist git oldest
+	$(BIN)/python tools/package-check wheel --python $(CONDA)/bin/python
+
+# With a Python that has the stable ABI.
+$(CONDA)/bin/actionlint:
+	micromamba create --yes --quiet --prefix $(CONDA) --channel conda-forge actionlint python=3.12
+
+# clang-tidy reads a file once for each way it is compiled, and GPU kernels through the emulator.
 lint: install-with-tests
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python tools/include-check
 	@$(BIN)/clang-format --dry-run -Werror $(CPP_FILES)
-	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -t -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/release
+	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/release
 
 format: .venv/has-test
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
+# Without a GPU, the CUDA kernels are not worth their minutes.
 install: .venv/has-demo
-	$(INSTALL) -C cmake.define.MASKWISE_TESTS=OFF
+	MASKWISE_CUDA=$${MASKWISE_CUDA:-$$(nvidia-smi >/dev/null 2>&1 && echo AUTO || echo OFF)} \
+		$(INSTALL) -C cmake.define.MASKWISE_TESTS=OFF
 
+# With nvcc, this compiles for each GPU that we name, and a register spill is an error.
 install-with-tests: .venv/has-test googletest
-	$(INSTALL) -C cmake.define.MASKWISE_TESTS=ON
+	$(INSTALL) -C cmake.define.MASKWISE_TESTS=ON \
+		-C 'cmake.define.CMAKE_CUDA_ARCHITECTURES=80-real;89-real;90'
 
 # Installs one of pyproject.toml's dependency groups, which pip reads since 25.1.
 .venv/has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --group $*
+	$(BIN)/pip install --quiet --no-compile --group $*
 	touch $@
 
 # Where this can't install it, CMake says what to install.
-googletest: APT = $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 googletest:
-	@if ! echo '#include <gtest/gtest.h>' | $(CXX) -std=c++20 -E -x c++ - >/dev/null 2>&1 \
-		&& command -v apt-get >/dev/null; then \
-		echo "Installing GoogleTest: $(APT) install libgtest-dev"; \
-		$(APT) update; $(APT) install --yes libgtest-dev || true; \
-	fi
+	$(call apt,$(CXX) -std=c++20 -E -include gtest/gtest.h -x c++ /dev/null,libgtest-dev)

@@ -72,7 +72,9 @@ elseif(MSVC)
   string(TOLOWER "${CMAKE_CXX_COMPILER_ARCHITECTURE_ID}" processor)
 endif()
 
-add_kernels(scalar kernels.cpp SCALAR)
+# GCC 12 would vectorise the loops around these vectors once more, slowly, and with loads that
+# reach past the last row.
+add_kernels(scalar kernels.cpp SCALAR $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-vectorize>)
 if(processor MATCHES "^(x86_64|amd64|x64)$")
   if(MSVC)
     set(avx2_flags /arch:AVX2)

@@ -16,10 +16,17 @@ RunFinder::RunFinder(const PlanData& plan, const Costs& costs)
 
 Strip RunFinder::find(std::span<const Spans> rows, Range tiled_before, std::vector<Run>& runs) {
   rows_ = std::ssize(rows);
-  best_.clear();
   const auto is_interval = [](Spans row) { return row.size() == 1 && row[0].set == kSolid; };
-  if (std::ranges::all_of(rows, is_interval)) find_in_intervals(rows, tiled_before);
-  if (best_.empty()) find_in_columns(rows);
+  const auto is_first = [&](Spans row) { return std::ranges::equal(row, rows[0]); };
+  // A mask that only hides keys gives every strip the same runs.
+  const bool is_uniform = !is_interval(rows[0]) && std::ranges::all_of(rows, is_first);
+  if (!is_uniform || uniform_rows_ != rows_ || !is_first(uniform_row_)) {
+    best_.clear();
+    if (std::ranges::all_of(rows, is_interval)) find_in_intervals(rows, tiled_before);
+    if (best_.empty()) find_in_columns(rows);
+  }
+  uniform_row_ = rows[0];
+  uniform_rows_ = is_uniform ? rows_ : 0;
 
   Strip strip{};
   strip.runs = {std::ssize(runs), std::ssize(runs) + std::ssize(best_)};

@@ -35,6 +35,8 @@ class RunFinder {
   const PlanData& plan_;
   Costs costs_;
   Index most_runs_;
+  Spans uniform_row_;  // What `best_` is for, if that is `uniform_rows_` equal rows.
+  Index uniform_rows_ = 0;
   Index rows_ = 0;
   std::vector<Tally> tallies_;  // All zero between strips.
   std::vector<Key> columns_;

@@ -39,6 +39,7 @@ Slice make_slice(const Problem& problem, Index batch, Index key_head, RunFinder&
       biased = biased || plan.biased[index] != 0;
     }
     if (count > 0) {
+      allow_interruption();
       const bool follows_tiles = !slice.strips.empty() && slice.strips.back().row_pairs == 0;
       Strip strip = finder.find(std::span(rows).first(count),
                                 follows_tiles ? slice.strips.back().keys : Range{}, slice.runs);

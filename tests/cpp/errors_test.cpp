@@ -248,5 +248,15 @@ TEST_F(Errors, BadPlans) {
   });
 }
 
+TEST(Errors, ABuildWithoutCudaSaysHowToGetIt) {
+  if (!cuda_architectures().empty()) GTEST_SKIP() << "This build has GPU kernels.";
+  try {
+    plan(causal(), {1, 1, 8, 8}, {.gpu = Gpu{}});
+    ADD_FAILURE() << "No error.";
+  } catch (const std::invalid_argument& error) {
+    EXPECT_NE(std::string(error.what()).find("MASKWISE_CUDA=ON"), std::string::npos);
+  }
+}
+
 }  // namespace
 }  // namespace maskwise::test

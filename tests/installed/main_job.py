@@ -1,4 +1,4 @@
-"""Runs packed attention on an installed maskwise. Its arguments are the frameworks that are there."""
+"""Runs packed attention on an installed maskwise. Its arguments name the installed frameworks."""
 
 import importlib
 import sys

@@ -14,7 +14,7 @@ settings.register_profile(
     "maskwise",
     deadline=None,
     database=None,
-    derandomize=EFFORT is None,
+    derandomize=EFFORT <= 1,
     print_blob=True,
     suppress_health_check=list(HealthCheck),  # `isa` is meant to last for all of a test's examples.
 )

@@ -135,6 +135,12 @@ def test_named_case_and_plot(tmp_path, monkeypatch, capsys):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_chart(tmp_path):
+    picture = tmp_path / "chart.svg"
+    assert main(["bench", "whisper", "--seconds", "0", "--chart", str(picture)]) == 0
+    assert "whisper: a float" in picture.read_text()
+
+
 def test_list_needs_no_pytorch(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert main(["bench", "--list"]) == 0

@@ -1,4 +1,4 @@
-"""The training benchmark compares outputs first, and reports speed and memory against both peers."""
+"""The training benchmark compares outputs first, and reports speed and memory."""
 
 from dataclasses import replace
 

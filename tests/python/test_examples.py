@@ -28,6 +28,12 @@ def test_whisper_padding(run_example):
     assert [row[0] for row in rows if "ms" in row] == ["unmasked", "masked"]
 
 
+def test_mask_gallery(run_example, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", ["mask_gallery.py", str(tmp_path)])
+    assert "tiled+sparse" in run_example("mask_gallery.py")
+    assert len(list(tmp_path.glob("*.png"))) == 4
+
+
 def test_sparse_mask(run_example):
     few, many = run_example("sparse_mask.py").split("90% of the mask set")
     assert "sparse" in few

@@ -269,7 +269,7 @@ def test_what_cannot_be_done_is_refused_by_name():
 
 @pytest.mark.parametrize(
     ("installed", "cause"),
-    [("None", "needs transformers"), ("SimpleNamespace(__version__='4.57.1')", "but 4.57.1 is")],
+    [("None", "needs Transformers"), ("SimpleNamespace(__version__='4.57.1')", "found 4.57.1")],
 )
 def test_a_missing_or_old_transformers_names_the_extra(installed, cause):
     message = run_script(f"""

@@ -6,20 +6,16 @@ import subprocess
 import pytest
 import torch
 import transformers
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 
 import maskwise.transformers  # noqa: F401
+from hub import skip_without
 from tiny_models import kernel_calls
 
 
 def load(auto_class, name):
-    if try_to_load_from_cache(name, "model.safetensors") is None:
-        try:
-            get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=10)
-        except Exception as error:  # The hub lets its HTTP library's own errors through.
-            pytest.skip(f"the model hub is out of reach ({type(error).__name__}).")
+    skip_without(name)
     return auto_class.from_pretrained(name, attn_implementation="maskwise")
 
 

@@ -17,8 +17,8 @@ from ._mode import PLAIN_TYPES, in_forward_mode
 from ._sdpa import scaled_dot_product_attention
 
 _OPERATOR = "scaled_dot_product_attention"
-# The last two devices are here only to give notice. Inference mode skips the Autograd keys, and vmap has
-# kernels of its own that never reach a device's.
+# The last two devices are here only to give notice. Inference mode skips the Autograd keys, and
+# vmap has kernels of its own that never reach a device's.
 _BACK_ENDS = ("CPU", "CUDA", "MPS", "XPU")
 _KEYS = (
     *_BACK_ENDS,

@@ -52,6 +52,8 @@ MASKWISE_INLINE Words operator>>(Words a, unsigned bits) {
   return by_lane<Words>([&](auto i) { return a.raw[i] >> bits; });
 }
 
+constexpr std::uint32_t mask_of(bool condition) { return condition ? ~0U : 0; }
+
 /// One bit for each of 32 bytes.
 inline std::uint32_t nonzero_bytes(const void* bytes) {
   std::uint32_t bits = 0;
@@ -70,7 +72,7 @@ inline Index list_bits(std::uint32_t word, std::int32_t first, std::int32_t* to)
 template <class T>
 struct Vec {
   static constexpr Index kLanes = 4;
-  using Mask = Words;  // 1 or 0.
+  using Mask = Words;  // All ones or all zeros.
   std::array<T, kLanes> raw;
 
   Vec() = default;
@@ -85,18 +87,19 @@ struct Vec {
   }
   static MASKWISE_INLINE Mask greater(Words a, Words b) {
     return by_lane<Mask>([&](auto i) {
-      return std::bit_cast<std::int32_t>(a.raw[i]) > std::bit_cast<std::int32_t>(b.raw[i]);
+      return mask_of(std::bit_cast<std::int32_t>(a.raw[i]) > std::bit_cast<std::int32_t>(b.raw[i]));
     });
   }
   static MASKWISE_INLINE Mask disjoint(Words a, Words b) {
-    return by_lane<Mask>([&](auto i) { return (a.raw[i] & b.raw[i]) == 0; });
+    return by_lane<Mask>([&](auto i) { return mask_of((a.raw[i] & b.raw[i]) == 0); });
   }
 
   MASKWISE_INLINE void store_where(Mask mask, T* to) const {
-    for (Index i = 0; i < kLanes; ++i) to[i] = mask.raw[i] != 0 ? raw[i] : to[i];
+    select(mask, *this, load(to)).store(to);
   }
   template <class Stored>
   MASKWISE_INLINE void store(Stored* to) const {
+    MASKWISE_UNROLL
     for (Index i = 0; i < kLanes; ++i) to[i] = convert<Stored>(raw[i]);
   }
 };
@@ -131,26 +134,33 @@ MASKWISE_INLINE Vec<T> min(Vec<T> a, Vec<T> b) {
 }
 template <class T>
 MASKWISE_INLINE Words at_least(Vec<T> a, Vec<T> b) {
-  return by_lane<Words>([&](auto i) { return a.raw[i] >= b.raw[i]; });
+  return by_lane<Words>([&](auto i) { return mask_of(a.raw[i] >= b.raw[i]); });
 }
 template <class T>
 MASKWISE_INLINE Words differs(Vec<T> a, Vec<T> b) {
-  return by_lane<Words>([&](auto i) { return a.raw[i] != b.raw[i]; });
+  return by_lane<Words>([&](auto i) { return mask_of(a.raw[i] != b.raw[i]); });
 }
 template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+
+/// Without a branch, which a random mask would mislead.
+template <class T>
 MASKWISE_INLINE Vec<T> select(Words mask, Vec<T> a, Vec<T> b) {
-  return by_lane<Vec<T>>([&](auto i) { return mask.raw[i] != 0 ? a.raw[i] : b.raw[i]; });
+  return by_lane<Vec<T>>([&](auto i) {
+    const auto bits = static_cast<BitsOf<T>>(std::bit_cast<std::int32_t>(mask.raw[i]));
+    return std::bit_cast<T>((std::bit_cast<BitsOf<T>>(a.raw[i]) & bits) |
+                            (std::bit_cast<BitsOf<T>>(b.raw[i]) & ~bits));
+  });
 }
 
 MASKWISE_INLINE std::uint32_t bits_of(Words mask) {
-  return mask.raw[0] | (mask.raw[1] << 1U) | (mask.raw[2] << 2U) | (mask.raw[3] << 3U);
+  return (mask.raw[0] & 1U) | (mask.raw[1] & 2U) | (mask.raw[2] & 4U) | (mask.raw[3] & 8U);
 }
 
 template <class T>
 MASKWISE_INLINE Vec<T> exponent_from_low_bits(Vec<T> a) {
-  using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
   return by_lane<Vec<T>>([&](auto i) {
-    return std::bit_cast<T>(std::bit_cast<Bits>(a.raw[i]) << (std::numeric_limits<T>::digits - 1));
+    return std::bit_cast<T>(std::bit_cast<BitsOf<T>>(a.raw[i]) << (std::numeric_limits<T>::digits - 1));
   });
 }
 

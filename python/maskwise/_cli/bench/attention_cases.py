@@ -1,4 +1,4 @@
-"""The cases for attention on a CPU. Their targets are for float32, on the widest instruction set."""
+"""The cases for attention on a CPU. Their targets are for float32, on the widest vectors."""
 
 from .goals import (
     MIB,

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=float, default=2.0, help="for each pass of a case (default: 2)")
     add("--flex", action="store_true", help="add FlexAttention, which needs a C++ compiler")
     add("--avx2", action="store_true", help="hold both libraries to AVX2")
+    add("--chart", type=Path, metavar="FILE", help="draw the speed-ups over SDPA")
     add(
         "--density-plot",
         type=Path,
@@ -43,8 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
         return
     _check_numbers(arguments.threads, arguments.seconds)
     require("torch", "torch", "bench")
-    if arguments.density_plot:
-        _check_plot(arguments.density_plot)
+    for option, path in (("--chart", arguments.chart), ("--density-plot", arguments.density_plot)):
+        if path:
+            _check_plot(option, path)
     if arguments.avx2:
         os.environ.update(AVX2_ENVIRONMENT)
 
@@ -57,8 +59,12 @@ def run(arguments: argparse.Namespace) -> None:
     settings = Settings(arguments.dtype, threads, arguments.seconds, arguments.flex, arguments.avx2)
     machine = describe_machine(settings)
     print(machine, flush=True)
-    if arguments.cases or not arguments.density_plot:
-        run_cases(cases, settings)
+    if arguments.cases or arguments.chart or not arguments.density_plot:
+        rows = run_cases(cases, settings)
+        if arguments.chart:
+            from .chart import plot_speedups
+
+            plot_speedups(arguments.chart, rows, machine)
     if arguments.density_plot:
         from .density import plot_density
 
@@ -89,14 +95,14 @@ def _check_numbers(threads: int | None, seconds: float) -> None:
         raise CommandError(f"--seconds is {seconds}; expected a finite number, 0 or more.")
 
 
-def _check_plot(path: Path) -> None:
+def _check_plot(option: str, path: Path) -> None:
     """Fails now, and not after minutes of timing."""
-    require("matplotlib", "plot", "--density-plot")
+    require("matplotlib", "plot", option)
     from matplotlib.backend_bases import FigureCanvasBase
 
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise CommandError(
-            f"--density-plot is {path}; expected a name such as density.png or .svg."
+            f"{option} is {path}; expected a name such as density.png or .svg."
         )
     if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise CommandError(f"--density-plot is {path}; expected a file in a writable folder.")
+        raise CommandError(f"{option} is {path}; expected a file in a writable folder.")

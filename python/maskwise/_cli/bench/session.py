@@ -27,7 +27,7 @@ def describe_machine(settings: Settings) -> str:
     )
 
 
-def run_cases(cases: Sequence[Case], settings: Settings) -> None:
+def run_cases(cases: Sequence[Case], settings: Settings) -> list[Row]:
     if settings.flex:
         _require_compiler()
     if any(getattr(case, "device", "cpu") != "cpu" for case in cases):
@@ -35,13 +35,14 @@ def run_cases(cases: Sequence[Case], settings: Settings) -> None:
             raise CommandError("these cases need a GPU, and PyTorch finds none.")
         print(f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}")
     print(f"{LEGEND}\n\n{HEADER}", flush=True)
-    verdicts = []
+    rows = []
     for case in cases:
         for row in _rows(case, settings):
             print(row, flush=True)
-            if row.figure is not None and row.figure.is_met is not None:
-                verdicts.append(row.figure.is_met)
+            rows.append(row)
+    verdicts = [x.figure.is_met for x in rows if x.figure and x.figure.is_met is not None]
     print(f"\n{sum(verdicts)} of {len(verdicts)} targets met.")
+    return rows
 
 
 def _rows(case: Case, settings: Settings) -> Iterator[Row]:

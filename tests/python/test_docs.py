@@ -1,0 +1,99 @@
+"""The manual's Python runs, page by page, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from hub import skip_without
+from processes import run_script
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+# What each page leaves to its reader, and what must hold after it.
+TENSORS = """
+import torch, maskwise as mw
+q, k, v = (torch.randn(1, 2, 64, 8, requires_grad=True) for _ in range(3))
+ids, length = torch.arange(64) // 20, 64
+"""
+CONTEXTS = {
+    "pytorch.md": (
+        TENSORS
+        + """
+from types import SimpleNamespace
+attn_mask = batch = torch.rand(64, 64) < 0.5
+def model(mask):
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    return SimpleNamespace(loss=out.sum())
+torch.compile = __import__("functools").partial(torch.compile, backend="aot_eager")
+""",
+        "assert patch.calls == 1 and out.shape == q.shape",
+    ),
+    "transformers.md": (
+        """
+import os, tempfile
+from types import SimpleNamespace
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+folder = tempfile.TemporaryDirectory()
+os.chdir(name := folder.name)
+sizes = dict(vocab_size=9, hidden_size=8, num_attention_heads=2, num_hidden_layers=1)
+LlamaForCausalLM(LlamaConfig(intermediate_size=8, **sizes)).save_pretrained(name)
+tokenizer = SimpleNamespace(pad_token_id=0, cls_token_id=None, mask_token_id=None)
+tokenized = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]
+""",
+        "assert trainer.train().training_loss > 0",
+    ),
+    "bettertransformer.md": (
+        """
+from transformers import BertConfig, BertModel
+given = model = BertModel(BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1))
+""",
+        "assert model is given",
+    ),
+    "encoder.md": ("", "assert embeddings.shape == (2, 384)"),
+    "jax.md": (
+        """
+import flax.linen, jax, numpy as np
+q = k = v = jax.numpy.ones((1, 64, 2, 8))
+ids, key, x = np.arange(64) // 20, jax.random.key(0), jax.numpy.ones((1, 64, 16))
+weights = flax.linen.MultiHeadDotProductAttention(8).init(key, x)
+""",
+        "assert layer(q[0], k[0], v[0], np.array([0, 9, 64]), key).any() and y.shape == x.shape",
+    ),
+    "other-libraries.md": (
+        TENSORS + "q = k = v = torch.ones(64, 2, 8); offsets, lengths, seed = [0, 9, 64], [5, 50], 1",
+        "assert out[:5].any() and not out[5:9].any()",
+    ),
+    "distributed.md": (
+        TENSORS
+        + """
+import os
+os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+""",
+        "assert whole.shape == (1, 2, 64, 8); dist.destroy_process_group()",
+    ),
+}
+
+
+def _code(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(_code, PAGES), ids=lambda page: page.name)
+def test_the_code_runs(page):
+    if page.name == "encoder.md":
+        skip_without("sentence-transformers/all-MiniLM-L6-v2")
+    before, after = CONTEXTS.get(page.name, ("", ""))
+    assert run_script(before, *_code(page), after, "print('the end')").endswith("the end")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)]+)\)", page.read_text()):
+        name, _, anchor = target.partition("#")
+        path = page.parent / name if name else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
