@@ -9,6 +9,8 @@ CPP_FILES := $(shell find bindings examples include src tests -name '*.h' -o -na
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Packages are installed without bytecode, and many tests start a Python of their own.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Runs every time, and compiles what has changed. The extension, the C++ tests and clang-tidy share
 # this one build of the library.

@@ -248,7 +248,7 @@ TEST_F(Errors, BadPlans) {
   });
 }
 
-TEST(Errors, ABuildWithoutCudaSaysHowToGetIt) {
+TEST(ABuildWithoutCuda, SaysHowToGetIt) {
   if (!cuda_architectures().empty()) GTEST_SKIP() << "This build has GPU kernels.";
   try {
     plan(causal(), {1, 1, 8, 8}, {.gpu = Gpu{}});

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import gpus
@@ -70,6 +71,14 @@ def pytest_collection_modifyitems(config, items):
 def cuda(monkeypatch):
     """Sends the calls of `calls.py` to the GPU of --gpu, and gives the device for tensors."""
     return gpus.use(monkeypatch)
+
+
+@pytest.fixture
+def deterministic():
+    """Without it, a GPU sums gradients in any order."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

@@ -113,5 +113,6 @@ def test_an_array_on_either_side_of_an_operator():
             torch.testing.assert_close(mw.attention(x, x, x, mask), mw.attention(x, x, x, expected))
 
 
+@pytest.mark.cpu
 def test_the_instruction_set_asked_for_is_the_one_that_runs(isa):
     assert explain(make_call((1, 1, 64, 64, 16))).kernel == f"cpu {isa} tiled"

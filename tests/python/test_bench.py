@@ -111,7 +111,7 @@ def test_memory_that_is_freed_again_still_counts():
 
 @needs_memory_readings
 def test_plan_case_reports_time_and_memory():
-    rows = list(plan_rows(PlanCase("plan", 100_000, 1, MIB, 12), SETTINGS))
+    rows = list(plan_rows(PlanCase("plan", 1_000_000, 1, MIB, 12), SETTINGS))
     assert len(rows) == 4
     assert all(row.figure.value > 0 for row in rows)
 

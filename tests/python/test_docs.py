@@ -62,7 +62,8 @@ weights = flax.linen.MultiHeadDotProductAttention(8).init(key, x)
         "assert layer(q[0], k[0], v[0], np.array([0, 9, 64]), key).any() and y.shape == x.shape",
     ),
     "other-libraries.md": (
-        TENSORS + "q = k = v = torch.ones(64, 2, 8); offsets, lengths, seed = [0, 9, 64], [5, 50], 1",
+        TENSORS
+        + "q = k = v = torch.ones(64, 2, 8); offsets, lengths, seed = [0, 9, 64], [5, 50], 1",
         "assert out[:5].any() and not out[5:9].any()",
     ),
     "distributed.md": (
@@ -80,7 +81,7 @@ def _code(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(_code, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(_code, PAGES)], ids=lambda page: page.name)
 def test_the_code_runs(page):
     if page.name == "encoder.md":
         skip_without("sentence-transformers/all-MiniLM-L6-v2")

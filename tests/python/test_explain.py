@@ -29,6 +29,7 @@ def test_structure_leaves_few_hidden_pairs_to_compute(mask):
     assert found.computed < 1.25 * found.visible
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("wanted", PATHS)
 def test_the_text_names_the_kernel_and_says_why(wanted, isa):
     found = explain(make_call((1, 1, 64, 600, 32), mask_for_path(wanted, (1, 1, 64, 600))))

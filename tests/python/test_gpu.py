@@ -14,13 +14,6 @@ SCATTERED = Dense(torch.rand(70, 600, generator=torch.Generator().manual_seed(0)
 PACKED = Ragged([0, 50, 50, 130]) & Causal()
 
 
-@pytest.fixture
-def _deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize(
     ("kernel", "dtype", "shape", "mask"),
@@ -40,7 +33,7 @@ def test_each_kernel(kernel, dtype, shape, mask):
     check(call)
 
 
-@pytest.mark.usefixtures("cuda", "_deterministic")
+@pytest.mark.usefixtures("cuda", "deterministic")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_deterministic_gradients(dtype):
     call = make_call((2, 2, 130, 130, 32), PACKED, dtype=dtype, bias=normal(130, 130))

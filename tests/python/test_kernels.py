@@ -12,7 +12,7 @@ from effort import examples
 from mask_gallery import PATHS, mask_for_path
 from mask_specs import Dense, Window
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = [pytest.mark.usefixtures("isa"), pytest.mark.cpu]
 each_path = pytest.mark.parametrize("wanted", PATHS)
 
 

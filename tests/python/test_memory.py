@@ -43,6 +43,7 @@ LINEAR = """
 """
 
 
+@pytest.mark.cpu
 @pytest.mark.usefixtures("isa")
 def test_a_narrow_window_over_93600_tokens():
     script = """

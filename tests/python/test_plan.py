@@ -13,6 +13,7 @@ from mask_gallery import GALLERY, SHAPE
 pytestmark = pytest.mark.usefixtures("isa")
 
 
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("mask", GALLERY.values(), ids=GALLERY)
 def test_a_plan_gives_the_bits_that_its_mask_does(mask):
     call = make_call((*SHAPE, 8), mask, dropout=0.2)

@@ -27,6 +27,7 @@ def test_no_framework_is_imported():
     assert not {"torch", "jax", "scipy", "ml_dtypes", "matplotlib", "transformers"} & {*imported}
 
 
+@pytest.mark.cpu
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
 def test_calls_from_several_python_threads(framework):
@@ -89,6 +90,7 @@ def test_calls_after_a_fork(framework, monkeypatch):
     assert run_script(setup, WORK[framework], forks) == "True True"
 
 
+@pytest.mark.cpu
 @pytest.mark.usefixtures("isa")
 def test_the_callers_denormals_survive_a_call():
     call = make_call((1, 4, 200, 200, 16))

@@ -75,6 +75,7 @@ def test_an_expression_shows_exactly_its_pairs(data):
     assert explain(call).visible == pytest.approx(visible.sum() / max(visible.size, 1))
 
 
+@pytest.mark.usefixtures("deterministic")
 @examples(15)
 @given(calls(shapes(LONG, LONG)))
 def test_results_are_bit_identical_from_run_to_run(call):

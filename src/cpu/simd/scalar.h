@@ -160,7 +160,8 @@ MASKWISE_INLINE std::uint32_t bits_of(Words mask) {
 template <class T>
 MASKWISE_INLINE Vec<T> exponent_from_low_bits(Vec<T> a) {
   return by_lane<Vec<T>>([&](auto i) {
-    return std::bit_cast<T>(std::bit_cast<BitsOf<T>>(a.raw[i]) << (std::numeric_limits<T>::digits - 1));
+    return std::bit_cast<T>(std::bit_cast<BitsOf<T>>(a.raw[i])
+                            << (std::numeric_limits<T>::digits - 1));
   });
 }
 

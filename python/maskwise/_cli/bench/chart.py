@@ -25,7 +25,9 @@ def plot_speedups(path: Path, rows: Sequence[Row], machine: str) -> None:
     for which, (label, colour, shift) in BARS.items():
         places = [index for index, name in enumerate(names) if (name, which.value) in ratios]
         values = [ratios[names[index], which.value] for index in places]
-        bars = axes.barh([index + shift for index in places], values, 0.4, color=colour, label=label)
+        bars = axes.barh(
+            [index + shift for index in places], values, 0.4, color=colour, label=label
+        )
         axes.bar_label(bars, fmt="{:.1f}", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(names)), [f"{name}: {CASES[name].summary}" for name in names])

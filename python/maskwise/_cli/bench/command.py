@@ -101,8 +101,6 @@ def _check_plot(option: str, path: Path) -> None:
     from matplotlib.backend_bases import FigureCanvasBase
 
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise CommandError(
-            f"{option} is {path}; expected a name such as density.png or .svg."
-        )
+        raise CommandError(f"{option} is {path}; expected a name such as density.png or .svg.")
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise CommandError(f"{option} is {path}; expected a file in a writable folder.")
