@@ -10,7 +10,7 @@ namespace nanobind::detail {
 
 /// (address, dtype + 256 * (1 + GPU), shape, strides in elements, owner)
 template <class View>
-struct view_caster {
+struct ViewCaster {
   NB_TYPE_CASTER(View, const_name("Descriptor"))
 
   bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
@@ -33,9 +33,9 @@ struct view_caster {
 };
 
 template <>
-struct type_caster<maskwise::ConstView> : view_caster<maskwise::ConstView> {};
+struct type_caster<maskwise::ConstView> : ViewCaster<maskwise::ConstView> {};
 
 template <>
-struct type_caster<maskwise::View> : view_caster<maskwise::View> {};
+struct type_caster<maskwise::View> : ViewCaster<maskwise::View> {};
 
 }  // namespace nanobind::detail

@@ -12,6 +12,7 @@ class TorchExecutor final : public Executor {
  public:
   /// `address` is that of torch_parallel_for.
   explicit TorchExecutor(std::uintptr_t address)
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has only numbers for addresses.
       : parallel_for_(reinterpret_cast<ParallelFor>(address)) {
   }  // NOLINT(performance-no-int-to-ptr)
 

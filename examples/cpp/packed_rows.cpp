@@ -29,7 +29,7 @@ std::vector<float> attend(std::vector<float>& states, std::int64_t tokens, const
 
 }  // namespace
 
-int main() {
+int main() try {
   std::vector<float> states(1000 * kHeads * kHeadSize);
   std::mt19937 generator(std::random_device{}());
   for (float& state : states) state = std::uniform_real_distribution<float>(-1, 1)(generator);
@@ -40,4 +40,7 @@ int main() {
     if (!(std::abs(packed[index] - alone[index]) < 1e-5F)) return 1;
   }
   std::puts("The first document comes out as it does alone.");
+} catch (const std::exception& error) {
+  std::puts(error.what());
+  return 1;
 }

@@ -16,7 +16,7 @@ class Counter {
   explicit Counter(Inventory& found) : found_(found) {}
 
   void operator()(const Mask& mask) const {
-    if (!as<Not>(mask) && !as<All>(mask) && !as<Any>(mask)) ++found_.leaves;
+    if (!is_one_of<Not, All, Any>(mask)) ++found_.leaves;
     if (mask.node() != nullptr) std::visit(*this, mask.node()->value);
   }
   void operator()(const Division& division) const {
@@ -57,7 +57,7 @@ class Counter {
 
   void locate(const ConstView& view) const {
     if (view.device == kHost) return;
-    if (found_.gpu.value_or(view.device) != view.device) {
+    if (found_.gpu.has_value() && *found_.gpu != view.device) {
       fail("attention: the mask has arrays on ", device_text(*found_.gpu), " and on ",
            device_text(view.device), "; expected one GPU.");
     }

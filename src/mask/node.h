@@ -77,6 +77,11 @@ const Kind* as(const Mask& mask) {
   return mask.node() != nullptr ? std::get_if<Kind>(&mask.node()->value) : nullptr;
 }
 
+template <class... Kinds>
+bool is_one_of(const Mask& mask) {
+  return ((as<Kinds>(mask) != nullptr) || ...);
+}
+
 /// The masks that & joins to make this one.
 std::vector<Mask> conjuncts(const Mask& mask);
 

@@ -22,8 +22,8 @@ Index renumber(Labels& labels) {
     for (const Piece& piece : *side) names.push_back(piece.label);
     const auto middle = names.begin() + before;
     if (!std::is_sorted(middle, names.end())) std::sort(middle, names.end());
-    std::inplace_merge(names.begin(), middle, names.end());
-    names.erase(std::unique(names.begin(), names.end()), names.end());
+    std::ranges::inplace_merge(names, middle);
+    names.erase(std::ranges::unique(names).begin(), names.end());
   }
   for (auto* side : {&labels.queries, &labels.keys}) {
     Index next = 0;  // Labels usually rise one by one.

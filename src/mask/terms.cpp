@@ -145,7 +145,7 @@ class Binder {
           }));
     }
     for (const Mask& mask : masks) {
-      if (mask.node() == nullptr || as<Division>(mask) || as<Predicate>(mask)) continue;
+      if (mask.node() == nullptr || is_one_of<Division, Predicate>(mask)) continue;
       std::visit([&](const auto& node) { operands.push_back(bind(node, scope)); },
                  mask.node()->value);
     }

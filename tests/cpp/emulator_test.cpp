@@ -10,7 +10,7 @@ namespace {
 
 /// Leaves out each barrier and each wait of a file in turn, and counts those whose lack shows.
 std::pair<int, int> noticed_of_all(const std::string& file) {
-  Call call = gpu_call({.shape = {1, 1, 150, 150}, .dtype = DType::kBFloat16}, causal_spec());
+  const Call call = gpu_call({.shape = {1, 1, 150, 150}, .dtype = DType::kBFloat16}, causal_spec());
   const Reference reference(call);
   emulator::Faults faults;
   emulator::faults = &faults;

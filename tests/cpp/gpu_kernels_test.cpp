@@ -77,13 +77,13 @@ TEST(GpuResults, DeterministicGradientsDoNotDependOnTheOrderOfBlocks) {
 
 TEST(GpuResults, ANaNStaysInItsDocument) {
   for (const Index width : {16, 256}) {
-    for (Array Call::* input : {&Call::q, &Call::k, &Call::v, &Call::out_gradient}) {
+    for (const auto input : {&Call::q, &Call::k, &Call::v, &Call::out_gradient}) {
       Call call = gpu_call({.shape = {1, 1, 40, 40}, .head_size = width, .dtype = DType::kFloat16});
       const Mask mask = ragged({0, 10, 40});
       const Results clean = run(call, mask);
       (call.*input).set({0, 0, 3, 5}, std::nan(""));
       const Results spoilt = run(call, mask);
-      for (Array Results::* result :
+      for (const auto result :
            {&Results::out, &Results::q_gradient, &Results::k_gradient, &Results::v_gradient}) {
         const std::vector<double> before = (clean.*result).values();
         const std::vector<double> after = (spoilt.*result).values();

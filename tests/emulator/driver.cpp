@@ -18,11 +18,12 @@ thread_local int current_device = 0;
 
 int select_device(int device) { return std::exchange(current_device, device); }
 void restore_device(int device) noexcept { current_device = device; }
+// NOLINTNEXTLINE(modernize-use-string-view): the real driver's is no constant.
 std::string architecture(int /*device*/) { return "emulated"; }
 bool is_capturing(void* stream) { return stream != nullptr; }
 
 std::shared_ptr<void> allocate(std::size_t bytes, void* /*stream*/) {
-  auto memory = std::make_shared<std::vector<std::byte>>(bytes, std::byte{0xff});
+  const auto memory = std::make_shared<std::vector<std::byte>>(bytes, std::byte{0xff});
   return {memory, memory->data()};
 }
 

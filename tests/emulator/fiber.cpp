@@ -32,9 +32,9 @@ Fiber::Fiber(void (*body)())
 }
 
 [[gnu::no_sanitize_address]] void Fiber::begin() {
-  Fiber& fiber = *beginning;
-  __sanitizer_finish_switch_fiber(nullptr, &fiber.caller_.stack, &fiber.caller_.stack_bytes);
-  fiber.body_();
+  Fiber* const fiber = beginning;
+  __sanitizer_finish_switch_fiber(nullptr, &fiber->caller_.stack, &fiber->caller_.stack_bytes);
+  fiber->body_();
 }
 
 [[gnu::noinline, gnu::no_sanitize_address]] void Fiber::enter_first() {

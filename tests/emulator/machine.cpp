@@ -125,7 +125,10 @@ void launch(const detail::gpu::Grid& grid, std::function<void()> kernel) {
   if (grid.shared_bytes > detail::gpu::kMostSharedBytes)
     crash("a kernel asks for more shared memory than sm_86 has");
   ++launches;
-  if (grid.stream == nullptr) return run_grid(grid, kernel);
+  if (grid.stream == nullptr) {
+    run_grid(grid, kernel);
+    return;
+  }
   static_cast<Graph*>(grid.stream)->launches.emplace_back([grid, kernel = std::move(kernel)] {
     run_grid(grid, kernel);
   });

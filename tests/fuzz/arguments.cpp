@@ -1,11 +1,12 @@
 // libFuzzer's target: any shapes, options and mask arguments give a result or invalid_argument.
-#include <fuzzer/FuzzedDataProvider.h>
 #include <maskwise/maskwise.h>
 
 #include <array>
+#include <bit>
 #include <cstdlib>
 #include <deque>
 #include <limits>
+#include <span>
 #include <stdexcept>
 
 namespace {
@@ -46,17 +47,31 @@ class Arguments {
   }
 
  private:
-  Index between(Index low, Index high) { return data_.ConsumeIntegralInRange(low, high); }
-  bool seldom() { return between(0, 255) > 235; }
+  /// Zeros follow the fuzzer's bytes.
+  std::uint8_t byte() { return taken_ < data_.size() ? data_[taken_++] : 0; }
+  Index between(Index low, Index high) { return low + (byte() % (high - low + 1)); }
+  bool either() { return byte() % 2 == 1; }
+  bool seldom() { return byte() > 235; }
+
+  template <class T>
+  T one_of(std::initializer_list<T> values) {
+    return values.begin()[byte() % values.size()];
+  }
 
   Index number() {
     using Limits = std::numeric_limits<Index>;
     if (!seldom()) return between(0, 72) - 1;
-    return data_.PickValueInArray<Index>({Limits::min(), Limits::max(), Index{1} << 31, -70});
+    return one_of<Index>({Limits::min(), Limits::max(), Index{1} << 31, -70});
+  }
+
+  double real() {
+    std::array<std::uint8_t, sizeof(double)> bytes{};
+    for (std::uint8_t& next : bytes) next = byte();
+    return std::bit_cast<double>(bytes);
   }
 
   mw::DType float_type() {
-    return data_.PickValueInArray(
+    return one_of(
         {mw::DType::kFloat32, mw::DType::kBFloat16, mw::DType::kFloat16, mw::DType::kFloat64});
   }
   mw::DType any_type() {
@@ -81,9 +96,10 @@ class Arguments {
   /// With a short pattern of bytes, over and over.
   mw::View filled(mw::DType dtype, const std::vector<Index>& sizes) {
     const mw::View view = array(dtype, sizes);
-    const std::vector pattern = data_.ConsumeBytes<std::byte>(between(1, 24));
-    for (std::size_t index = 0; index < memory_.back().size() && !pattern.empty(); ++index)
-      memory_.back()[index] = pattern[index % pattern.size()];
+    const auto period = static_cast<std::size_t>(between(1, 24));
+    std::vector<std::byte>& bytes = memory_.back();
+    for (std::size_t index = 0; index < bytes.size(); ++index)
+      bytes[index] = index < period ? std::byte{byte()} : bytes[index - period];
     return view;
   }
 
@@ -100,34 +116,33 @@ class Arguments {
 
   std::vector<Index> score_sizes() {
     std::vector<Index> sizes = {shape_.batch, shape_.heads, shape_.queries, shape_.keys};
-    for (Index& size : sizes) size = data_.ConsumeBool() ? 1 : size;
+    for (Index& size : sizes) size = either() ? 1 : size;
     return sizes;
   }
 
   mw::Options options() {
-    const auto real = [&] { return data_.ConsumeFloatingPoint<double>(); };
     mw::Options options;
     if (seldom()) options.layout = static_cast<mw::Layout>(between(0, 3));
     if (seldom()) options.scale = real();
     if (seldom()) options.softcap = real();
-    if (seldom()) options.dropout = data_.ConsumeFloatingPointInRange(-0.1, 1.1);
+    if (seldom()) options.dropout = static_cast<double>(between(-1, 11)) / 10;
     const std::vector sets = mw::available_instruction_sets();
     options.runtime = {.threads = 1,
                        .instruction_set = sets[between(0, std::ssize(sets) - 1)],
-                       .clamps_indices = data_.ConsumeBool()};
+                       .clamps_indices = either()};
     return options;
   }
 
   mw::Mask mask(int depth) {
     const auto maybe = [&](const auto& make) {
-      return data_.ConsumeBool() ? std::optional(make()) : std::nullopt;
+      return either() ? std::optional(make()) : std::nullopt;
     };
     const auto side = [&] { return number(); };
     const auto lengths = [&] { return mw::Indices(indices({shape_.batch})); };
     const Index slots = between(0, 5);
     const auto offsets = [&] { return mw::Indices(indices({slots + 1}, true)); };
     const auto used = [&] { return mw::Indices(indices({slots})); };
-    const mw::Align align = data_.ConsumeBool() ? mw::Align::kTopLeft : mw::Align::kBottomRight;
+    const mw::Align align = either() ? mw::Align::kTopLeft : mw::Align::kBottomRight;
     switch (between(0, depth > 0 ? 11 : 8)) {
       case 0:
         return mw::window(maybe(side), maybe(side), align);
@@ -159,7 +174,8 @@ class Arguments {
     }
   }
 
-  FuzzedDataProvider data_;
+  std::span<const std::uint8_t> data_;
+  std::size_t taken_ = 0;
   mw::Shape shape_{};
   std::deque<std::vector<std::byte>> memory_;
 };

@@ -60,6 +60,8 @@ def pytest_collection_modifyitems(config, items):
             return gpus.chosen == "cuda"
         if not gpus.chosen:
             return "cuda" not in item.fixturenames
+        if item.get_closest_marker("large") and gpus.chosen != "cuda":
+            return False
         on_any = "isa" in item.fixturenames and not item.get_closest_marker("cpu")
         return on_any or "cuda" in item.fixturenames
 

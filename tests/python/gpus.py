@@ -44,5 +44,10 @@ def moved(value):
     if value.layout != torch.strided or value.numel() == 0:
         return value.to(device)
     reach = sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
-    memory = value.as_strided([value.storage_offset() + reach + 1], [1], 0).to(device, copy=True)
+    size = value.storage_offset() + reach + 1
+    if size < 2**24:
+        memory = value.as_strided([size], [1], 0).to(device, copy=True)
+    else:  # The gigabytes between a spread-out tensor's entries stay untouched.
+        memory = torch.empty(size, dtype=value.dtype, device=device)
+        memory.as_strided(value.shape, value.stride(), value.storage_offset()).copy_(value)
     return memory.as_strided(value.shape, value.stride(), value.storage_offset())

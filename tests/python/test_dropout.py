@@ -46,7 +46,7 @@ def test_every_thread_count_keeps_the_same_pairs(threads, shape):
 
 @pytest.mark.parametrize("wanted", PATHS)
 def test_every_kernel_keeps_the_same_pairs(wanted):
-    shape = (2, 2, 32, 600)
+    shape = (2, 2, 128, 600)
     call = revealing_call(shape, mask_for_path(wanted, shape), dropout=0.4, seed=3)
     assert path(call) == wanted
     np.testing.assert_array_equal(kept_by(call), kept_pairs(3, 0.4, shape) & call.mask.array)

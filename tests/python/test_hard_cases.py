@@ -56,6 +56,7 @@ def test_a_row_whose_first_tiles_are_all_hidden():
     check(make_call((1, 1, 640, 640, 4), Dense(mask)))
 
 
+@pytest.mark.cpu  # Tensor cores round the weights, each by its tile's maximum.
 def test_causal_documents_as_an_array_in_float16():
     shown = torch.block_diag(torch.ones(130, 130), torch.ones(126, 126)).tril().bool()
     call = make_call((1, 2, 256, 256, 16), Dense(shown), dtype=torch.float16)
@@ -119,6 +120,7 @@ def test_offsets_past_two_to_the_31(name, axis, density):
     check(call)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("batch", "heads"), [(65536, 1), (1, 65536)])
 def test_65536_batch_rows_or_heads(batch, heads):
     check(make_call((batch, heads, 2, 2, 4), Causal(), dropout=0.25))

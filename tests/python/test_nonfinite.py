@@ -44,9 +44,9 @@ def any_floats(mask):
 
 @pytest.mark.parametrize("wanted", PATHS)
 def test_every_kernel_keeps_nan_to_the_pairs_that_see_it(wanted):
-    shape = (1, 1, 32, 600)
+    shape = (1, 1, 128, 600)
     shown = mask_for_path(wanted, shape).array & (np.arange(600) % 300 != 7)
-    call = make_call((*shape, 4), Dense(shown), bias=normal(32, 600), dropout=0.2)
+    call = make_call((*shape, 4), Dense(shown), bias=normal(128, 600), dropout=0.2)
     assert path(call) == wanted
     Oracle(call).check(run(poison_what_is_hidden(call, math.nan)))
     call.k[:, :, shown[0, 0, -1].argmax()] = call.v[:, :, shown[0, 0, 0].argmax()] = math.nan

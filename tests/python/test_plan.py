@@ -40,6 +40,7 @@ def test_a_plan_owns_its_data(array, build):
     assert torch.equal(mw.attention(x, x, x, plan), expected)
 
 
+@pytest.mark.cpu
 def test_a_plan_serves_other_dtypes_layouts_head_sizes_and_frameworks():
     mask = mw.documents([0] * 13 + [1] * 27) & mw.causal()
     plan = mw.plan(mask, normal(2, 4, 40, 8), normal(2, 4, 40, 8))

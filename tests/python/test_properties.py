@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from call_strategies import LONG, SHORT, calls, shapes
-from calls import assert_identical, check, explain, make_call, run, run_numpy
+from calls import assert_identical, check, explain, make_call, run, run_forward, run_numpy
 from effort import examples
 from mask_specs import evaluate
 from mask_strategies import masks
@@ -71,7 +71,7 @@ def test_an_expression_shows_exactly_its_pairs(data):
     # With equal scores and one-hot values, the output is the matrix of weights.
     one_hot = torch.eye(shape[3]).expand(1, shape[1], -1, -1)
     call = make_call((*shape, 1), mask, v=one_hot, scale=0.0, return_lse=False)
-    np.testing.assert_array_equal(run_numpy(call)["out"].numpy() > 0, visible)
+    np.testing.assert_array_equal(run_forward(call)["out"].numpy() > 0, visible)
     assert explain(call).visible == pytest.approx(visible.sum() / max(visible.size, 1))
 
 

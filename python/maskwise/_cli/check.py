@@ -49,7 +49,7 @@ def run() -> None:
     if is_installed("torch"):
         runners["backward"] = (partial(_run_torch, "cpu"), tuple(TOLERANCES))
     problems = _problems()
-    verdicts = []
+    verdicts: list[bool] = []
     print(f"{'kernel':<32}{'pass':<10}{'dtype':<10}{'error':>8}{'limit':>9}")
     for instruction_set in _allowed_instruction_sets():
         with _capped_at(instruction_set):

@@ -93,7 +93,8 @@ def _read_bias(bias: Tensor, share: Indices, length: int) -> Tensor:
             f"attention: bias has shape {tuple(bias.shape)}; expected it to broadcast to [B, H, "
             f"{len(share)}, {length}]: this rank's queries, and all keys. See shard(bias, -2)."
         )
-    return torch.atleast_2d(bias if rows in (1, len(share)) else share.take(bias, -2))
+    own: Tensor = torch.atleast_2d(bias if rows in (1, len(share)) else share.take(bias, -2))
+    return own
 
 
 def _read_sinks(sinks: Tensor, heads: int) -> Tensor:

@@ -39,15 +39,20 @@ MASKWISE_NOINLINE inline void activate(Activation activation, float* values, Ind
   constexpr float kSlope = -2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
   switch (activation) {
     case Activation::kGelu:
-      return apply([](V x) { return gelu(x); });
+      apply([](V x) { return gelu(x); });
+      break;
     case Activation::kGeluTanh:
-      return apply([](V x) { return gated(x, x * fma(x * x, V(kSlope * 0.044715F), V(kSlope))); });
+      apply([](V x) { return gated(x, x * fma(x * x, V(kSlope * 0.044715F), V(kSlope))); });
+      break;
     case Activation::kQuickGelu:
-      return apply([](V x) { return gated(x, x * V(-1.702F)); });
+      apply([](V x) { return gated(x, x * V(-1.702F)); });
+      break;
     case Activation::kSilu:
-      return apply([](V x) { return gated(x, V(0) - x); });
+      apply([](V x) { return gated(x, V(0) - x); });
+      break;
     case Activation::kRelu:
-      return apply([](V x) { return max(V(0), x); });
+      apply([](V x) { return max(V(0), x); });
+      break;
   }
 }
 

@@ -23,7 +23,7 @@ MASKWISE_INLINE void load_pairs(const Row& row, float* to) {
   for (Index index = 0; index < whole; index += kLine)
     std::memcpy(bytes + (2 * index), row.data + (2 * index), 2 * kLine);
   if (whole == row.size) return;
-  std::memset(bytes + (2 * (row.size - 1) & -(2 * kLine)), 0, 2 * kLine);
+  std::memset(bytes + (2 * ((row.size - 1) & -kLine)), 0, 2 * kLine);
   if (row.stride == 2) {
     std::memcpy(bytes + (2 * whole), row.data + (2 * whole), 2 * (row.size - whole));
     return;

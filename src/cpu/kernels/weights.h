@@ -21,7 +21,10 @@ struct UnalignedFloat {
 /// As `load_row`.
 inline void load_weights(const Row& row, float* to) {
   const Index size = row.dtype == DType::kFloat32 ? 4 : 2;
-  if ((reinterpret_cast<std::uintptr_t>(row.data) & (size - 1)) == 0) return load_row(row, to);
+  if ((reinterpret_cast<std::uintptr_t>(row.data) & (size - 1)) == 0) {
+    load_row(row, to);
+    return;
+  }
   constexpr Index kPiece = 256;
   alignas(float) std::byte aligned[kPiece * sizeof(float)];
   for (Index first = 0; first < row.size; first += kPiece) {

@@ -158,16 +158,16 @@ class Pairs {
     const Key query = tile_.query + first_query_;
     const Key key = tile_.key + first_key_;
     std::byte* first = array.row(batch_, tile_.head, query).data + (key * array.strides[3]);
-    const Index queries_left = call_.plan.queries - query;
-    const Index keys_left = call_.plan.keys - key;
+    const Index rows_left = kByQuery ? call_.plan.queries - query : call_.plan.keys - key;
+    const Index columns_left = kByQuery ? call_.plan.keys - key : call_.plan.queries - query;
     // One row at a time: with all loads and addresses at once, the registers would not suffice.
     MASKWISE_UNROLLED
     for (int row = 0; row < Values::kRows; ++row) {
       sync_warp();
       const Index step = afresh(array.strides[kByQuery ? 3 : 2]);
       std::byte* line = first + (Values::row_offset(row) * afresh(array.strides[kByQuery ? 2 : 3]));
-      const bool is_inside = Values::row_offset(row) < (kByQuery ? queries_left : keys_left);
-      const auto columns = static_cast<Key>(is_inside ? (kByQuery ? keys_left : queries_left) : 0);
+      const bool is_inside = Values::row_offset(row) < rows_left;
+      const auto columns = static_cast<Key>(is_inside ? columns_left : 0);
       MASKWISE_UNROLLED
       for (int column = 0; column < Values::kColumns; ++column) {
         const int offset = Values::column_offset(column);

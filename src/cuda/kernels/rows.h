@@ -1,6 +1,8 @@
 // What every kernel does with one query: its state, its dropout, its biases and its results.
 #pragma once
 
+#include <numbers>
+
 #include "cuda/kernels.h"
 #include "plan/gpu/reading.h"
 
@@ -9,7 +11,7 @@ namespace maskwise::detail::gpu {
 template <class T>
 MASKWISE_DEVICE T exp_of(T x) {
   if constexpr (std::is_same_v<T, float>) {
-    return quick_exp2(x * 1.44269504F);
+    return quick_exp2(x * std::numbers::log2e_v<float>);
   } else {
     return std::exp(x);
   }

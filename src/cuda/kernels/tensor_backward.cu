@@ -150,7 +150,7 @@ struct TensorBackward {
     }
 
     Sums scored_sums{};
-    Sums valued_sums{};
+    Sums valued_sums{};  // NOLINT(misc-const-correctness): it is when queries own the tile.
     for (int turn = 0; tile.exists(); turn ^= 1) {
       const Stage stage{kStagesAt + (turn * Stage::kBytes)};
       const Tile next = walk.next();

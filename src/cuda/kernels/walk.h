@@ -76,7 +76,7 @@ class KeyWalk {
   static constexpr unsigned kIsBiased = 2U << kParts;
 
   MASKWISE_DEVICE RowId row_of(int part) const {
-    return {first_.batch, first_.head, first_.query + (part * kBlockRows)};
+    return {first_.batch, first_.head, first_.query + Index{part * kBlockRows}};
   }
 
   const Call& call_;
@@ -158,8 +158,8 @@ struct Blocks {
     const auto each = static_cast<unsigned>(grid().shape[2]);
     const unsigned head = block_index() / each;
     const unsigned block = block_index() % each;
-    return {head / static_cast<unsigned>(heads), head % static_cast<unsigned>(heads),
-            (owner == Owner::kQueries ? each - 1 - block : block) * kTokens};
+    const unsigned token = (owner == Owner::kQueries ? each - 1 - block : block) * kTokens;
+    return {head / static_cast<unsigned>(heads), head % static_cast<unsigned>(heads), token};
   }
 };
 

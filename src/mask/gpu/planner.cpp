@@ -69,6 +69,7 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
       return gpu::make_plan(plan_on_host(std::get<Mask>(mask), parts, request), request);
   }
 
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only calls on a GPU come here.
   Stream stream(*request.runtime.gpu);
   GpuPlan plan = base != nullptr ? *base : GpuPlan{stream.device(), {}, false, {}};
   PlanView& view = plan.view;

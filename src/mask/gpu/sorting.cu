@@ -20,11 +20,11 @@ MASKWISE_DEVICE void sort(Key* items, Key count, const Less& less) {
       for (Key at = thread_index(); at < count; at += kThreads) {
         const Key partner = at ^ (distance == half ? half + (half - 1) : distance);
         if (partner < at || partner >= count) continue;
-        const Key item = items[at];
-        const Key other = items[partner];
-        if (!less(other, item)) continue;
-        items[at] = other;
-        items[partner] = item;
+        const Key earlier = items[at];
+        const Key later = items[partner];
+        if (!less(later, earlier)) continue;
+        items[at] = later;
+        items[partner] = earlier;
       }
       sync_block();
     }

@@ -154,7 +154,7 @@ struct Summarise {
       const Sequences all{structure.divisions, structure.scopes.items[scope], row.batch};
       const Located found = locate(all, static_cast<Key>(row.query), plan.queries, plan.keys);
       for (const Rule& rule : structure.rules) {
-        if (rule.scope == scope) apply(rule, found, plan, row);
+        if (int{rule.scope} == scope) apply(rule, found, plan, row);
       }
     }
   }

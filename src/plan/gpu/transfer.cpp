@@ -111,8 +111,8 @@ PlanData download(const PlanData& plan, Stream& stream) {
       host.rows.spans.push_back({row.begin, row.end, kSolid});
     }
     host.rows.end_row();
-    host.biased.push_back(
-        is_all_biased || (!blocks.empty() && blocks[view.block_of(view.grid.id(index))].is_biased));
+    const bool is_biased = !blocks.empty() && blocks[view.block_of(view.grid.id(index))].is_biased;
+    host.biased.push_back(is_all_biased || is_biased ? 1 : 0);
   }
   return host;
 }

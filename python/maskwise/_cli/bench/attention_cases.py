@@ -23,7 +23,7 @@ RAGGED_WINDOW = Sequences((1500, 700, 1896), reach=255)
 RANDOM_SHAPE = (2, 8, 1024, 64)
 NEAR_UNMASKED = (Faster(SDPA), Within(Contender.UNMASKED, 1.12, 1.12))
 
-ATTENTION_CASES = (
+ATTENTION_CASES: tuple[AttentionCase | PlanCase, ...] = (
     AttentionCase(
         "dense",
         (1, 8, 2048, 64),
