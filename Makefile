@@ -18,9 +18,9 @@ INSTALL := $(BIN)/pip install --no-build-isolation --no-deps --editable . -C bui
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 # Threads that spin while they wait would take the other workers' time.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses $(JOBS) --dist loadfile
-# Leaves out the longest series of random calls, for runs that are many times slower.
-FEWER_TESTS := GTEST_FILTER='-*/AnyCall.*/???:*/AnyEncoder.*/??:*/Pairs.*/??:*/Extreme.*/[1-8]'
-EMULATED_CPU_TESTS := GTEST_FILTER='-*/gpu:Gpu*:*Emulator*:*/amx:*/avx512bf16:*/*.*/???:*/*.*/[2-9]?:*/Pairs.*:*/Extreme.*/[1-9]:Encoder.*'
+# For runs that are many times slower.
+FEWER_TESTS := MASKWISE_TEST_EFFORT=0.15
+EMULATED_CPU_TESTS := MASKWISE_TEST_EFFORT=0.05 GTEST_FILTER='-*/gpu:*Gpu*:Emulator*'
 
 # $(call apt,COMMAND,PACKAGES) installs Debian's packages unless the command succeeds.
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "support/each_set.h"
+#include "support/effort.h"
 #include "support/encoder_call.h"
 #include "support/executors.h"
 
@@ -58,7 +59,7 @@ std::vector<char> misalign(ConstView& array) {
 }
 
 using AnyEncoder = testing::TestWithParam<int>;
-INSTANTIATE_TEST_SUITE_P(Seeds, AnyEncoder, testing::Range(0, 80));
+INSTANTIATE_TEST_SUITE_P(Seeds, AnyEncoder, seeds(80));
 
 TEST_P(AnyEncoder, MatchesReference) {
   Random random(GetParam());

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "emulator/machine.h"
+#include "support/effort.h"
 #include "support/gpu_calls.h"
 #include "support/random_calls.h"
 #include "support/random_masks.h"
@@ -27,7 +28,7 @@ class GpuKernels : public testing::TestWithParam<int> {
   Random random_{static_cast<std::uint64_t>(GetParam())};
 };
 
-INSTANTIATE_TEST_SUITE_P(Seeds, GpuKernels, testing::Range(0, 12));
+INSTANTIATE_TEST_SUITE_P(Seeds, GpuKernels, seeds(12));
 
 TEST_P(GpuKernels, TensorCoresMatchReferenceAtEachWidth) {
   for (const Index width : {64, 128, 256}) {

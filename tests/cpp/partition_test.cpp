@@ -6,6 +6,7 @@
 #include <numeric>
 #include <valarray>
 
+#include "support/effort.h"
 #include "support/random_masks.h"
 
 namespace maskwise::test {
@@ -76,7 +77,7 @@ struct AnyPlan : testing::TestWithParam<int> {
   Plan whole = plan(spec.mask(), shape);
 };
 
-INSTANTIATE_TEST_SUITE_P(Seeds, AnyPlan, testing::Range(0, 60));
+INSTANTIATE_TEST_SUITE_P(Seeds, AnyPlan, seeds(60));
 
 TEST_P(AnyPlan, KeepsItsPairsWhenRestrictedTwice) {
   const Tokens queries = some_of(random, length);

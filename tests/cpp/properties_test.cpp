@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "support/each_set.h"
+#include "support/effort.h"
 #include "support/executors.h"
 #include "support/random_calls.h"
 #include "support/random_masks.h"
@@ -54,9 +55,9 @@ class Seeded : public testing::TestWithParam<int> {
 using AnyCall = Seeded;
 using Extreme = Seeded;
 using Pairs = Seeded;  // Calls that are large enough to multiply bfloat16 as it is.
-INSTANTIATE_TEST_SUITE_P(Seeds, Pairs, testing::Range(0, 40));
-INSTANTIATE_TEST_SUITE_P(Seeds, AnyCall, testing::Range(0, 400));
-INSTANTIATE_TEST_SUITE_P(Seeds, Extreme, testing::Range(0, 10));
+INSTANTIATE_TEST_SUITE_P(Seeds, Pairs, seeds(40));
+INSTANTIATE_TEST_SUITE_P(Seeds, AnyCall, seeds(400));
+INSTANTIATE_TEST_SUITE_P(Seeds, Extreme, seeds(10));
 
 TEST_P(AnyCall, MatchesReference) { check_with_random_mask(random_, random_dimensions(random_)); }
 
@@ -121,6 +122,7 @@ TEST_P(Extreme, BandsAmongScatteredPairsMatchReference) {
 TEST(EveryHeadSize, MatchesReference) {
   Random random(1);
   for (Index size = 1; size <= 300; ++size) {
+    if (effort() < 1 && !random.chance(effort())) continue;
     const Call call({.shape = {1, 1, random.pick<Index>({1, 17}), 5},
                      .head_size = size,
                      .value_size = 301 - size,

@@ -159,7 +159,8 @@ template <class Half>
       for (int part = 0; part < 4; ++part)
         sums[part] += left[row][k + part] * right[column][k + part];
     }
-    (index < 2 ? upper : lower)[index % 2] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    float* results = index < 2 ? upper : lower;  // GCC 12's UBSan miscompiles `(a ? b : c)[i]`.
+    results[index % 2] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 }
 

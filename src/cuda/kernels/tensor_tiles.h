@@ -197,7 +197,8 @@ MASKWISE_DEVICE void add_product(Sums& sums, Left left, Right right, int first_c
                                            nonfinite_tops<Half>(b1) >> 1U);
                         MASKWISE_UNROLLED
                         for (int part = 0; part < 4; ++part) {
-                          if (met[part] > 0) (part < 2 ? upper : lower)[part % 2] = kNaN;
+                          float* results = part < 2 ? upper : lower;
+                          if (met[part] > 0) results[part % 2] = kNaN;
                         }
                       });
 }
