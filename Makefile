@@ -20,7 +20,7 @@ CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses $(JOBS) --dist loadfile
 # For runs that are many times slower.
 FEWER_TESTS := MASKWISE_TEST_EFFORT=0.15
-EMULATED_CPU_TESTS := MASKWISE_TEST_EFFORT=0.05 GTEST_FILTER='-*/gpu:*Gpu*:Emulator*'
+OLD_CPU_TESTS := MASKWISE_TEST_QEMU_X86=1 MASKWISE_TEST_EFFORT=0.05 GTEST_FILTER='-*/gpu:*Gpu*:Emulator*'
 
 # $(call apt,COMMAND,PACKAGES) installs Debian's packages unless the command succeeds.
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
@@ -74,7 +74,7 @@ test-platforms: test-old-cpus test-arm test-windows test-wheel test-packages
 test-old-cpus: install-with-tests
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(call apt,command -v qemu-x86_64,qemu-user)
-	printf '%s\n' Nehalem Haswell | $(EMULATED_CPU_TESTS) xargs -P $(JOBS) -I CPU \
+	printf '%s\n' Nehalem Haswell | $(OLD_CPU_TESTS) xargs -P $(JOBS) -I CPU \
 		qemu-x86_64 -cpu CPU,check=off build/release/tests/cpp/interface_tests --gtest_brief=1
 endif
 

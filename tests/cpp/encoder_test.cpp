@@ -9,6 +9,7 @@
 #include "support/effort.h"
 #include "support/encoder_call.h"
 #include "support/executors.h"
+#include "support/qemu.h"
 
 namespace maskwise::test {
 namespace {
@@ -24,7 +25,8 @@ void expect_matches(EncoderCall call, Index outputs) {
     for (Index layer = call.sizes.layers - outputs; const Array& output : call.run(outputs)) {
       const std::vector<double> got = output.values();
       for (std::size_t index = 0; index < got.size(); ++index) {
-        ASSERT_NEAR(got[index], wanted[layer][index], rounds ? 0x1p-4 : 2e-5)
+        ASSERT_NEAR(got[index], wanted[layer][index],
+                    rounds ? 0x1p-4 : 2e-5 + (8 * flushed_float16()))
             << name(set) << ", layer " << layer;
       }
       ++layer;

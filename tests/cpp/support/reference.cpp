@@ -9,6 +9,7 @@
 #include <span>
 #include <sstream>
 
+#include "support/qemu.h"
 #include "support/short_floats.h"
 
 namespace maskwise::test {
@@ -197,7 +198,8 @@ Reference::Reference(const Call& call, const Results& like)
 
 std::string Reference::mistakes(const Results& results) const {
   // float16 is coarse near zero, and the output that backward reads has been through it.
-  const double underflow = results.out.dtype() == DType::kFloat16 ? 0x1p-18 : 1e-30;
+  const double underflow =
+      results.out.dtype() == DType::kFloat16 ? 0x1p-18 + flushed_float16() : 1e-30;
   return first_mistake("out", results.out, out_, underflow) +
          first_mistake("lse", results.lse, lse_, underflow) +
          first_mistake("q's gradient", results.q_gradient, q_gradient_, underflow) +
