@@ -19,6 +19,7 @@ struct Census {
   Index sliding = 0;     // an interval begins one key later,
   Index with_fixed = 0;  // one of several intervals stays as it was.
   Index band_width = 0;
+  Index prefix = 0;  // The keys that the first two rows both see, if they see no others.
   Index sequences = 0;
   Index left_padding = 0;
   Index right_padding = 0;
@@ -67,6 +68,9 @@ void count_head(const PlanData& plan, Range rows, Census& census) {
     sequences.push_back(keys);
   }
   if (sequences.empty()) return;
+  const Spans first = plan.rows[rows.begin];
+  if (rows.size() > 1 && first.size() == 1 && std::ranges::equal(first, plan.rows[rows.begin + 1]))
+    census.prefix = std::max(census.prefix, first[0].keys().size());
   census.sequences = std::max(census.sequences, std::ssize(sequences));
   census.left_padding = std::max(census.left_padding, sequences.front().begin);
   census.right_padding = std::max(census.right_padding, plan.shape.keys - sequences.back().end);
@@ -101,6 +105,7 @@ std::vector<Feature> find_structure(const PlanData& plan) {
     features.push_back({"window", text("a band of ", census.band_width, " keys")});
   } else if (is_common(census.growing)) {
     features.push_back({"causal", ""});
+    if (census.prefix > 1) features.push_back({"prefix", text(up_to, census.prefix, " keys")});
   }
   if (is_common(census.with_fixed) && is_common(census.sliding + census.growing)) {
     features.push_back({"global tokens", ""});

@@ -9,7 +9,7 @@ import torch
 import maskwise as mw
 from calls import explain, make_call, normal
 from mask_gallery import GALLERY, PATHS, SHAPE, mask_for_path
-from mask_specs import Causal, Dense, Padding, Ragged, Window, evaluate
+from mask_specs import Causal, Dense, Padding, Prefix, Ragged, Window, evaluate
 from processes import run_process
 
 
@@ -44,6 +44,7 @@ def test_the_text_names_the_kernel_and_says_why(wanted, isa):
     ("words", "mask"),
     [
         ({"causal"}, Causal()),
+        ({"30 keys)"}, Causal() | Prefix(30)),
         ({"padding"}, Padding([100, 30])),
         ({"window", "band"}, Window(9, 9)),
         ({"document", "sequence"}, Ragged([0, 50, 90, 200])),
