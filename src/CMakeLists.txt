@@ -90,10 +90,13 @@ if(processor MATCHES "^(x86_64|amd64|x64)$")
   add_kernels(avx2 kernels.cpp AVX2 ${avx2_flags})
   add_kernels(avx512 kernels.cpp AVX512 ${avx512_flags})
   set(vector_kernels ${kernels})
-  add_kernels(pairs pair_kernels.cpp AVX512 ${avx512_flags}
-              $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-mavx512bf16>)
   set(vector_sets MASKWISE_X86_KERNELS)
-  set(pair_sets MASKWISE_PAIR_KERNELS)
+  # Clang 16 can crash on vectors of bfloat16, and no Intel Mac has their instructions.
+  if(NOT APPLE AND NOT (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 17))
+    add_kernels(pairs pair_kernels.cpp AVX512 ${avx512_flags}
+                $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-mavx512bf16>)
+    set(pair_sets MASKWISE_PAIR_KERNELS)
+  endif()
 else()
   if(processor MATCHES "^(aarch64|arm64)$")
     add_kernels(neon kernels.cpp NEON)

@@ -52,7 +52,7 @@ void check_prefix_entries(const IndexArray& lengths) {
 void check_index_entries(const Select& select, const Tensor& indices, Index keys) {
   const RowGrid grid = grid_of(indices);
   with_integer_type(indices.dtype, [&]<class Stored>(Stored) {
-    for (RowId id{}; id.batch < grid.shape[0] && indices.elements() > 0; grid.advance(id)) {
+    for (RowId id{}; grid.holds(id) && indices.elements() > 0; grid.advance(id)) {
       const Row row = indices.row(id.batch, id.head, id.query);
       for (Index column = 0; column < row.size; ++column) {
         if (std::cmp_less(row.at<Stored>(column), keys)) continue;

@@ -141,7 +141,7 @@ Bias copy_entries(const Tensor& array) {
   const Tensor copy = row_major(storage->data(), array.dtype, array.shape);
   const RowGrid grid = grid_of(array);
   with_float_type(array.dtype, [&]<class Stored>(Stored) {
-    for (RowId id{}; id.batch < grid.shape[0]; grid.advance(id)) {
+    for (RowId id{}; grid.holds(id); grid.advance(id)) {
       const Row from = array.row(id.batch, id.head, id.query);
       const Row to = copy.row(id.batch, id.head, id.query);
       for (Index key = 0; key < from.size; ++key) to.at<Stored>(key) = from.at<Stored>(key);

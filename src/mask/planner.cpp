@@ -20,7 +20,7 @@ void fill_rows(Term& term, FloatLayers& layers, SpanAlgebra& algebra, const WasB
   plan.biased.reserve(rows.rows());
 
   std::vector<Span> spans;
-  for (RowId row{}; row.batch < rows.shape[0]; rows.advance(row)) {
+  for (RowId row{}; rows.holds(row); rows.advance(row)) {
     term.evaluate(row, spans);
     algebra.tighten(spans);
     plan.biased.push_back(layers.apply(row, spans) || was_biased(row));

@@ -176,7 +176,7 @@ class Binder {
     const RowGrid grid = term.axes().grid(planning_.shape);
     std::vector<Range> keys(grid.shape[2]);
     std::vector<Span> spans;
-    for (RowId row{}; row.batch < grid.shape[0]; grid.advance(row)) {
+    for (RowId row{}; grid.holds(row); grid.advance(row)) {
       term.evaluate(row, spans);
       keys[row.query] = hull(keys[row.query], hull(spans));
     }
@@ -201,7 +201,8 @@ class Binder {
     Slopes& planned = plan_.alibi.emplace(Slopes{.slopes = copy_entries(slopes)});
     planned.grid = Axes{scope.sequences->varies_by_batch(), false, true}.grid(planning_.shape);
     for (Index row = 0; row < planned.grid.rows(); ++row) {
-      const auto place = scope.sequences->locate(planned.grid.id(row));
+      const auto place =
+          has_pairs(planning_.shape) ? scope.sequences->locate(planned.grid.id(row)) : std::nullopt;
       planned.anchors.push_back(!place ? 0
                                        : scope.sequences->keys_at(*place, {0, 1}).begin +
                                              aligned_position(*place, alibi.align));

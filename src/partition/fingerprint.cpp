@@ -53,7 +53,7 @@ void add_bias(const Bias& bias, Hash& hash) {
   }
   hash.add_all(bias.values.shape);
   const RowGrid grid = grid_of(bias.values);
-  for (RowId id{}; id.batch < grid.shape[0]; grid.advance(id)) {
+  for (RowId id{}; grid.holds(id); grid.advance(id)) {
     const Row row = bias.values.row(id.batch, id.head, id.query);
     for (Index key = 0; key < row.size; ++key) hash.add_float(row.get<double>(key));
   }

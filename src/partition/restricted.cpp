@@ -17,7 +17,7 @@ class Restriction {
     RowTable& rows = part_.rows;
     rows.shape = narrowed(whole_.rows).shape;
     rows.starts.reserve(rows.rows() + 1);
-    for (RowId row{}; row.batch < rows.shape[0]; rows.advance(row)) {
+    for (RowId row{}; rows.holds(row); rows.advance(row)) {
       const Index source = whole_.rows.index(in_whole(row));
       for (const Span& span : whole_.rows[source]) add(span);
       part_.biased.push_back(has_open_spans() ? whole_.biased[source] : 0);
@@ -88,7 +88,7 @@ class Restriction {
     const Tensor copy = row_major(storage->data(), values.dtype,
                                   {grid.shape[0], grid.shape[1], grid.shape[2], keys});
     with_float_type(values.dtype, [&]<class Stored>(Stored) {
-      for (RowId row{}; row.batch < grid.shape[0]; grid.advance(row)) {
+      for (RowId row{}; grid.holds(row); grid.advance(row)) {
         const Row from = values.row(row.batch, row.head, queries_[row.query]);
         const Row to = copy.row(row.batch, row.head, row.query);
         for (Index key = 0; key < keys; ++key) to.at<Stored>(key) = from.at<Stored>(keys_[key]);
@@ -101,7 +101,7 @@ class Restriction {
     auto copy = std::make_shared<ListedEntries>();
     copy->shape = narrowed(listed).shape;
     copy->starts.push_back(0);
-    for (RowId row{}; row.batch < copy->shape[0]; copy->advance(row)) {
+    for (RowId row{}; copy->holds(row); copy->advance(row)) {
       const Range entries = listed.find(in_whole(row), {keys_.front(), keys_.back() + 1});
       for (Index entry = entries.begin; entry < entries.end; ++entry) {
         const Range found = find_range(keys_, {listed.keys[entry], listed.keys[entry] + 1});

@@ -148,7 +148,7 @@ void line_up(const Plan& plan, std::span<std::int32_t> order, std::span<std::int
   SpanCounter count(data.sets);
   const RowTable& rows = data.rows;
   const RowGrid slices{{rows.shape[0], rows.shape[1], 1}};
-  for (RowId slice{}; slice.batch < slices.shape[0]; slices.advance(slice)) {
+  for (RowId slice{}; slices.holds(slice); slices.advance(slice)) {
     const auto row_at = [&](Index place) {
       return rows[rows.index({slice.batch, slice.head, order[place]})];
     };

@@ -13,7 +13,7 @@ DenseMask expand(const PlanData& plan) {
                   std::vector<std::uint8_t>(grid.rows() * keys)};
   std::vector<Word> bits;
   std::uint8_t* entries = dense.visible.data();
-  for (RowId row{}; row.batch < grid.shape[0]; grid.advance(row), entries += keys) {
+  for (RowId row{}; grid.holds(row); grid.advance(row), entries += keys) {
     for (const Span& span : plan.rows[plan.rows.index(row)]) {
       bits.assign(divide_up(span.keys().size(), kWordBits), 0);
       plan.sets.mark(span, span.keys(), bits.data());

@@ -42,6 +42,11 @@ struct RowGrid {
     return {row / (shape[1] * shape[2]), row / shape[2] % shape[1], row % shape[2]};
   }
 
+  /// Whether `advance` has rows left. An empty grid has none, whichever axis is 0.
+  constexpr bool holds(RowId row) const {
+    return row.batch < shape[0] && row.head < shape[1] && row.query < shape[2];
+  }
+
   /// Goes on to the row with the next number.
   void advance(RowId& row) const {
     if (++row.query < shape[2]) return;

@@ -80,6 +80,16 @@ TEST_P(Masks, AlibiIsABiasByDistance) {
   }
 }
 
+TEST(Alibi, ReadsNothingForAShapeWithoutPairs) {
+  const std::vector<float> slopes(2, 1);
+  for (const Shape& shape : {Shape{0, 2, 5, 5}, Shape{2, 0, 5, 5}}) {
+    const float* first = shape.heads > 0 ? slopes.data() : nullptr;
+    const Mask mask = padding(std::vector<Index>(shape.batch, 3)) &
+                      alibi(view(first, DType::kFloat32, {shape.heads}), Align::kBottomRight);
+    EXPECT_EQ(plan(mask, shape).shape(), shape);
+  }
+}
+
 TEST(Predicate, IsAskedInPartsAndOnlyOnThePlanningThread) {
   const Shape shape{1, 1, 700, 1600};
   const auto shows = [](Index query, Index key) { return (query + (3 * key)) % 7 == 0; };
