@@ -76,7 +76,8 @@ class KeyWalk {
   static constexpr unsigned kIsBiased = 2U << kParts;
 
   MASKWISE_DEVICE RowId row_of(int part) const {
-    return {first_.batch, first_.head, first_.query + Index{part * kBlockRows}};
+    const int offset = part * kBlockRows;
+    return {first_.batch, first_.head, first_.query + offset};
   }
 
   const Call& call_;
