@@ -147,7 +147,7 @@ class Watch(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.received, self.peak, self._storages = [], 0, {}
+        self.received, self.peak, self._storages = [], 0, set()
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **(options or {}))
@@ -156,9 +156,9 @@ class Watch(TorchDispatchMode):
         elif torch.is_tensor(result) and not function._schema.returns[0].alias_info:
             storage = result.untyped_storage()
             reference = torch.multiprocessing.reductions.StorageWeakRef(storage)
-            self._storages[reference] = storage.nbytes()
-            self._storages = {x: size for x, size in self._storages.items() if not x.expired()}
-            self.peak = max(self.peak, sum(self._storages.values()))
+            self._storages.add(reference)
+            held = (torch.UntypedStorage._new_with_weak_ptr(x.cdata) for x in self._storages)
+            self.peak = max(self.peak, sum(x.nbytes() for x in held if x is not None))
         return result
 
 

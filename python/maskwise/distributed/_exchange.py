@@ -1,7 +1,8 @@
 """Moves tokens between ranks, and their gradients back, with one uneven all-to-all each way."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._indices import Indices
+
+Result = TypeVar("Result")
 
 
 class Route:
@@ -35,27 +38,39 @@ class Route:
 
     def fetch(self, x: Tensor, axis: int) -> Callable[[], Tensor]:
         """The result has the tokens at `positions` along `axis`."""
-        wait = self._start(x, axis, self._lent, self._lent_counts, self._borrowed_counts)
-        return lambda: self._by_position.take(wait(), axis)
+        counts = self._lent_counts, self._borrowed_counts
+        return self._start(x, axis, self._lent, counts, partial(self._by_position.take, axis=axis))
 
     def give_back(self, gradient: Tensor, axis: int, total: Tensor) -> Callable[[], None]:
         """Adds to `total` the other ranks' gradients of what they fetched from here."""
-        wait = self._start(gradient, axis, self._by_rank, self._borrowed_counts, self._lent_counts)
-        return lambda: self._lent.add(total, axis, wait())
+        counts = self._borrowed_counts, self._lent_counts
+        add = partial(self._lent.add, total, axis)
+        return self._start(gradient, axis, self._by_rank, counts, add)
 
     def _start(
-        self, x: Tensor, axis: int, tokens: Indices, sent: list[int], received: list[int]
-    ) -> Callable[[], Tensor]:
+        self,
+        x: Tensor,
+        axis: int,
+        tokens: Indices,
+        counts: tuple[list[int], list[int]],
+        read: Callable[[Tensor], Result],
+    ) -> Callable[[], Result]:
+        """`read` gets what has arrived, and must keep no view of it."""
+        sent, received = counts
         outgoing = tokens.take(x.movedim(axis, 0), 0).contiguous()
         incoming = outgoing.new_empty((sum(received), *outgoing.shape[1:]))
         work = dist.all_to_all_single(
             _bytes(incoming), _bytes(outgoing), received, sent, self._group, async_op=True
         )
 
-        def wait() -> Tensor:
+        def wait() -> Result:
             assert work is not None  # As it is for every member of the group.
             work.wait()
-            return incoming.movedim(0, axis)
+            # Gloo's thread lets go of the buffers in its own time, so their memory is freed here.
+            outgoing.untyped_storage().resize_(0)
+            result = read(incoming.movedim(0, axis))
+            incoming.untyped_storage().resize_(0)
+            return result
 
         return wait
 
