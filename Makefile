@@ -93,8 +93,8 @@ test-wheel: install-with-tests
 
 test-packages: .venv/has-build $(CONDA)/bin/actionlint
 	$(CONDA)/bin/actionlint
-	$(BIN)/python tools/package-check sdist git oldest
-	$(BIN)/python tools/package-check wheel --python $(CONDA)/bin/python
+	$(BIN)/python tools/package-check sdist git
+	$(BIN)/python tools/package-check wheel oldest --python $(CONDA)/bin/python
 
 # With a Python that has the stable ABI.
 $(CONDA)/bin/actionlint:
