@@ -23,9 +23,10 @@ from ._structure import MaskFunction, Request, translate
 def make_mask(
     *,
     batch_size: int,
-    q_length: int,
     kv_length: int,
+    q_length: int = 0,
     q_offset: int | Tensor = 0,
+    cache_position: Tensor | None = None,
     kv_offset: int = 0,
     mask_function: MaskFunction = masking_utils.causal_mask_function,
     attention_mask: Tensor | LayerMask | None = None,
@@ -39,6 +40,9 @@ def make_mask(
     """Transformers calls this once in a forward pass for each kind of layer."""
     if isinstance(attention_mask, LayerMask):  # `generate` builds a static cache's masks itself.
         return attention_mask
+    if q_length == 0 and cache_position is not None:  # As the first releases of Transformers 5 ask.
+        q_length, device = len(cache_position), cache_position.device
+        q_offset = cache_position[0] if torch.compiler.is_compiling() else int(cache_position[0])
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # The cache adds to it in place.
     forward = current_forward(config) or unwatched_forward(config, attention_mask)
