@@ -13,8 +13,7 @@ class TorchExecutor final : public Executor {
   /// `address` is that of torch_parallel_for.
   explicit TorchExecutor(std::uintptr_t address)
       // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has only numbers for addresses.
-      : parallel_for_(reinterpret_cast<ParallelFor>(address)) {
-  }  // NOLINT(performance-no-int-to-ptr)
+      : parallel_for_(reinterpret_cast<ParallelFor>(address)) {}
 
   void run(int workers, const std::function<void()>& work) override {
     const auto call = [](std::int64_t, std::int64_t, const void* context) {

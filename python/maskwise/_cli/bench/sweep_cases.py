@@ -58,7 +58,8 @@ def _draw_case(generator: random.Random, name: str, longest: int) -> AttentionCa
     pattern = _draw_pattern(generator, kind, batch, keys)
     spellings: list[Literal["structure", "bool", "float"]] = ["bool", "float"]
     if pattern.structure() is not None or kind == "none":
-        spellings *= kind not in ("none", "causal")
+        if kind in ("none", "causal"):
+            spellings = []
         spellings[:0] = ("structure",) * 4
     spelling = generator.choice(spellings)
     layout = generator.choice(list(LAYOUTS))
