@@ -1,10 +1,10 @@
 // Compiled once for each instruction set, each time into a namespace of its own.
 #include "cpu/kernels.h"
 
-#include "cpu/kernels/linear.h"
-#include "cpu/kernels/passes.h"
-#include "cpu/kernels/plain_operands.h"
+#include "cpu/kernels/attention/passes.h"
+#include "cpu/kernels/encoder/linear.h"
 #include "cpu/kernels/scan.h"
+#include "cpu/kernels/tiles/plain_operands.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 namespace {

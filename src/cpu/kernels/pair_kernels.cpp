@@ -1,7 +1,7 @@
 // The kernels that multiply bfloat16 numbers natively. The tests also compile them over models of
 // those instructions.
-#include "cpu/kernels/pair_linear.h"
-#include "cpu/kernels/passes.h"
+#include "cpu/kernels/attention/passes.h"
+#include "cpu/kernels/encoder/pair_linear.h"
 
 namespace maskwise::detail::cpu {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/common/matrix.h"
 #include "plan/scanner.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {

@@ -5,8 +5,8 @@
 #include <array>
 #include <cstdint>
 
-#include "cpu/kernels/lookahead.h"
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/common/lookahead.h"
+#include "cpu/kernels/common/matrix.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

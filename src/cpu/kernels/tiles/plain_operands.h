@@ -1,7 +1,7 @@
 // The arithmetic that multiplies in the sum type. operands.h describes its interface.
 #pragma once
 
-#include "cpu/kernels/operands.h"
+#include "cpu/kernels/tiles/operands.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

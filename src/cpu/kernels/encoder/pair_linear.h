@@ -1,8 +1,8 @@
 // The encoder's linear layers for bfloat16 weights, whose rows are pairs as they lie.
 #pragma once
 
-#include "cpu/kernels/linear_results.h"
-#include "cpu/kernels/pair_operands.h"
+#include "cpu/kernels/encoder/linear_results.h"
+#include "cpu/kernels/tiles/pair_operands.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -7,8 +7,8 @@
 // to the visible pairs alone.
 #pragma once
 
-#include "cpu/kernels/operands.h"
-#include "cpu/kernels/pair_units.h"
+#include "cpu/kernels/common/pair_units.h"
+#include "cpu/kernels/tiles/operands.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

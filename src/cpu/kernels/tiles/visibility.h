@@ -1,8 +1,8 @@
 // Keeps the hidden pairs of a tile out of its results.
 #pragma once
 
-#include "cpu/kernels/product.h"
-#include "cpu/kernels/tile_bits.h"
+#include "cpu/kernels/common/product.h"
+#include "cpu/kernels/tiles/tile_bits.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -3,7 +3,7 @@
 
 #include <maskwise/encoder.h>
 
-#include "cpu/kernels/math.h"
+#include "cpu/kernels/common/math.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "cpu/encoder.h"
-#include "cpu/kernels/weights.h"
+#include "cpu/kernels/encoder/weights.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <type_traits>
 
-#include "cpu/kernels/key_lists.h"
+#include "cpu/kernels/rows/key_lists.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -3,7 +3,7 @@
 
 #include <bitset>
 
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/common/matrix.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

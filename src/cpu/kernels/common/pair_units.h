@@ -1,7 +1,7 @@
 // The two units that multiply matrices of bfloat16 pairs.
 #pragma once
 
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/common/product.h"
 #include "cpu/simd/pairs.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "base/dropout.h"
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/common/matrix.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -1,7 +1,7 @@
 // A backward task: its blocks add up the gradients of its keys, which are then written.
 #pragma once
 
-#include "cpu/kernels/backward.h"
+#include "cpu/kernels/attention/backward.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -1,9 +1,9 @@
 // The encoder's linear layers: a few rows of weights, read in place, times panels of tokens.
 #pragma once
 
-#include "cpu/kernels/linear_results.h"
-#include "cpu/kernels/product.h"
-#include "cpu/kernels/spare_tokens.h"
+#include "cpu/kernels/common/product.h"
+#include "cpu/kernels/encoder/linear_results.h"
+#include "cpu/kernels/encoder/spare_tokens.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

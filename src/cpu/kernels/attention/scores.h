@@ -3,8 +3,8 @@
 
 #include <cstdlib>
 
-#include "cpu/kernels/key_rows.h"
-#include "cpu/kernels/panels.h"
+#include "cpu/kernels/rows/key_rows.h"
+#include "cpu/kernels/tiles/panels.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

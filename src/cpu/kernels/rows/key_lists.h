@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/parallel.h"
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/common/matrix.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

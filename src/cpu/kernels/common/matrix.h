@@ -6,7 +6,7 @@
 
 #include "base/scratch.h"
 #include "cpu/kernels.h"
-#include "cpu/kernels/math.h"
+#include "cpu/kernels/common/math.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

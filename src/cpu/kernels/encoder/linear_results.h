@@ -1,8 +1,8 @@
 // What becomes of a linear layer's outputs once they have all their terms.
 #pragma once
 
-#include "cpu/kernels/activations.h"
-#include "cpu/kernels/token_lanes.h"
+#include "cpu/kernels/encoder/activations.h"
+#include "cpu/kernels/encoder/token_lanes.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "cpu/kernels/matrix.h"
+#include "cpu/kernels/common/matrix.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -9,8 +9,8 @@
 //                                                  sums[lane] += weights[key][lane] * rows[key]
 #pragma once
 
-#include "cpu/kernels/panels.h"
-#include "cpu/kernels/visibility.h"
+#include "cpu/kernels/tiles/panels.h"
+#include "cpu/kernels/tiles/visibility.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -2,7 +2,7 @@
 // which for a short text is a good part of the time. So their vectors run along the inputs.
 #pragma once
 
-#include "cpu/kernels/token_lanes.h"
+#include "cpu/kernels/encoder/token_lanes.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

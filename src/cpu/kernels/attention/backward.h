@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "base/parallel.h"
-#include "cpu/kernels/dropout.h"
-#include "cpu/kernels/operands.h"
-#include "cpu/kernels/scores.h"
+#include "cpu/kernels/attention/dropout.h"
+#include "cpu/kernels/attention/scores.h"
+#include "cpu/kernels/tiles/operands.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 

@@ -1,8 +1,8 @@
 // Puts the kernels of one arithmetic into the table that the scheduler calls.
 #pragma once
 
-#include "cpu/kernels/forward.h"
-#include "cpu/kernels/key_gradients.h"
+#include "cpu/kernels/attention/forward.h"
+#include "cpu/kernels/attention/key_gradients.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
