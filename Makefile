@@ -36,8 +36,8 @@ cross = -DMASKWISE_TESTS=ON -DMASKWISE_EMULATOR=OFF -DMASKWISE_GTEST_SOURCE=/usr
 	--toolchain tests/toolchains/$(1).cmake
 
 .PHONY: demo bench test test-cpp test-python test-emulated-gpu test-sanitized test-stress \
-	test-platforms test-old-cpus test-arm test-windows test-wheel test-packages lint format \
-	install install-with-tests googletest
+	test-platforms test-old-cpus test-arm test-windows test-wheel test-packages sweep lint \
+	format install install-with-tests googletest
 .NOTPARALLEL:
 
 demo: install
@@ -95,6 +95,10 @@ test-packages: .venv/has-build $(CONDA)/bin/actionlint
 	$(CONDA)/bin/actionlint
 	$(BIN)/python tools/package-check sdist git
 	$(BIN)/python tools/package-check wheel oldest --python $(CONDA)/bin/python
+
+# Every text model type of Transformers, or those in TYPES, against eager attention.
+sweep: install-with-tests
+	$(BIN)/python tests/python/support/sweep_transformers.py $(TYPES)
 
 # With a Python that has the stable ABI.
 $(CONDA)/bin/actionlint:

@@ -1,7 +1,5 @@
 """Fixtures and Hypothesis settings that all tests share."""
 
-import re
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -34,11 +32,20 @@ def pytest_configure(config):
     gpus.choose(config.getoption("gpu"))
 
 
-def pytest_ignore_collect(collection_path):
-    """Spares a GPU's run the imports of files that have no test for it."""
-    if gpus.chosen and collection_path.name.startswith("test_"):
-        return not re.search(r"\b(isa|cuda)\b", collection_path.read_text()) or None
-    return None
+class _SkippableModule(pytest.Module):
+    """A machine with a GPU may lack packages that only other tests need."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if isinstance(error.__cause__, ModuleNotFoundError):
+                pytest.skip(str(error.__cause__), allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return _SkippableModule.from_parent(parent, path=module_path) if gpus.chosen == "cuda" else None
 
 
 def pytest_generate_tests(metafunc):
@@ -55,7 +62,8 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if given.get("isa") in BFLOAT16_SETS:  # For other dtypes they are AVX-512 again.
-            return "bfloat16" in item.name
+            takes_it = any(value is torch.bfloat16 for value in given.values())
+            return takes_it or item.get_closest_marker("bfloat16") is not None
         if item.get_closest_marker("gpu"):
             return gpus.chosen == "cuda"
         if not gpus.chosen:

@@ -14,7 +14,7 @@ from maskwise._cli.bench.patterns import Sequences
 from maskwise._cli.bench.settings import Settings
 from maskwise._cli.errors import CommandError
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "flax_packed_window.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "flax_packed_window.py"
 
 
 def test_the_flax_model_learns_as_the_unfused_one_does(monkeypatch, capsys):

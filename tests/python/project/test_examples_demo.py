@@ -10,7 +10,7 @@ import pytest
 
 import maskwise as mw
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 sys.path.insert(0, str(EXAMPLES))
 
 import demo  # noqa: E402

@@ -158,6 +158,7 @@ def test_dropout_under_gradient_checkpointing(length, reentrant):
     assert_identical(checkpointed, results(layer))
 
 
+@pytest.mark.bfloat16
 def test_a_distance_bias_in_bfloat16():
     bias = (torch.arange(129)[:, None] - torch.arange(129)).bfloat16()
     check(make_call((1, 2, 129, 129, 16), Causal(), dtype=torch.bfloat16, bias=bias))

@@ -16,6 +16,7 @@ from oracle import Oracle
 pytestmark = pytest.mark.usefixtures("isa")
 
 
+@pytest.mark.bfloat16
 @examples(40)
 @given(calls(shapes(st.integers(32, 200), st.integers(32, 300)), dtype=torch.bfloat16))
 def test_bfloat16_calls(call):

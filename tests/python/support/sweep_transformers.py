@@ -1,6 +1,6 @@
 """Compares every text model type of Transformers with eager attention, and prints a table.
 
-Run it as a script, with model types as arguments or none for all. It fails if any is wrong.
+`make sweep` runs it on all of them, or on those in TYPES. It fails if any is wrong.
 """
 
 import sys

@@ -21,7 +21,7 @@ from oracle import Oracle
 
 LENGTH = 203
 SHAPE = (2, 4, LENGTH, LENGTH, 8)
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 on_each_size = pytest.mark.parametrize("size", [2, 3, 4])
 
