@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections import Counter
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.backends import cuda
+from torch.nn import functional
 
-from .. import _core
+from . import _replay, _routing, _sdpa
 from ._mode import PLAIN_TYPES, in_forward_mode
-from ._sdpa import scaled_dot_product_attention
 
-_OPERATOR = "scaled_dot_product_attention"
 # The last two devices are here only to give notice. Inference mode skips the Autograd keys, and
 # vmap has kernels of its own that never reach a device's.
 _BACK_ENDS = ("CPU", "CUDA", "MPS", "XPU")
@@ -31,6 +32,7 @@ _MAX_HEAD_SIZE = 4096
 _lock = threading.RLock()
 _active: list[Patch] = []
 _installed = ExitStack()
+_history: _replay.History | None = None  # There is one while our kernels are registered.
 
 
 class Patch:
@@ -39,21 +41,29 @@ class Patch:
     def __init__(self) -> None:
         self.calls = 0
         """How many calls maskwise has served while this patch was in force."""
-        self._noticed: set[str] = set()
+        self.left: Counter[str] = Counter()
+        """How many it has left to PyTorch, for each reason."""
+        self._backward_pass: int | None = None
 
     def undo(self) -> None:
         """PyTorch's attention is back once every patch is undone, in any order."""
+        global _history
         with _lock:
             if self in _active:
                 _active.remove(self)
-                if not _active:
+                # While a call of ours may yet be recomputed, the kernels stay, and pass others on.
+                if not _active and not (_history and _history.has_ours):
                     _installed.close()
+                    _history = None
 
     def __enter__(self) -> Patch:
+        global _history
         with _lock:
-            if not _active:
+            if _history is None:
                 _install()
+                _history = _replay.History()
             if self not in _active:
+                self._backward_pass = _replay.backward_pass()
                 _active.append(self)
         return self
 
@@ -62,39 +72,97 @@ class Patch:
 
 
 def patch_sdpa() -> Patch:
-    """Sends every SDPA call of this process to maskwise, however its name was imported.
+    """Sends the SDPA calls of this process to maskwise, however their name was imported.
 
     Use the result as a context manager, or call its ``undo()``. Its ``calls`` counts the calls
-    served. Any that maskwise can't serve stay with PyTorch, with one warning for each cause.
+    served, and its ``left`` those that stayed with PyTorch: because it is as fast, because a back
+    end was chosen, or, with one warning for each cause, because maskwise can't serve them.
     """
     return Patch().__enter__()
 
 
 def _install() -> None:
-    # The fast path of MultiheadAttention and TransformerEncoder never calls the operator.
-    _installed.callback(
-        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-    )
-    torch.backends.mha.set_fastpath_enabled(False)
-    originals = {key: torch.library.get_kernel(f"aten::{_OPERATOR}", key) for key in _KEYS}
     library = _installed.enter_context(torch.library._scoped_library("aten", "IMPL"))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for key, original in originals.items():
-            library.impl(_OPERATOR, partial(_route, original), key, with_keyset=True)
+    for name, keys, kernel in (
+        ("scaled_dot_product_attention", _KEYS, _route),
+        ("_native_multi_head_attention", ("CPU", "CUDA"), _fast_path),
+        ("_native_multi_head_attention", ("NestedTensorCPU", "NestedTensorCUDA"), _packed_path),
+    ):
+        originals = {key: torch.library.get_kernel(f"aten::{name}", key) for key in keys}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for key, original in originals.items():
+                library.impl(name, partial(kernel, original), key, with_keyset=True)
+    # Where a compiler has seen the operator before, it would pass over our kernel, and its notice.
+    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
 
 
 @_disable_dynamo
 def _route(original: Any, keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
-    obstacle = _obstacle([x for x in arguments if isinstance(x, Tensor)])
-    if obstacle is not None:
-        _give_notice(obstacle)
-        return original.call_boxed(keys, *arguments, **options)
-    out = scaled_dot_product_attention(*arguments, **options)
-    with _lock:
-        for patch in _active:
-            patch.calls += 1
+    if reason := _obstacle([x for x in arguments if isinstance(x, Tensor)]):
+        if any(reason not in patch.left for patch in list(_active)):
+            notice = f"maskwise: patch_sdpa leaves to PyTorch the calls {reason}."
+            warnings.warn(notice, stacklevel=4)
+    else:
+        reason = _reason_to_leave(arguments, options.get("scale"))
+    if reason:
+        out = original.call_boxed(keys, *arguments, **options)
+    else:
+        out = _sdpa.serve(*arguments, **options)
+    _count(reason)
     return out
+
+
+def _reason_to_leave(arguments: tuple[Any, ...], scale: float | None) -> str | None:
+    # sdpa_kernel turns off all that it isn't given, and nobody gives it the last of these.
+    is_chosen = not (
+        cuda.flash_sdp_enabled()
+        and cuda.mem_efficient_sdp_enabled()
+        and cuda.math_sdp_enabled()
+        and torch._C._get_overrideable_sdp_enabled()
+    )
+    backward_pass = _replay.backward_pass()
+    with _lock:
+        history, patches = _history, list(_active)
+        # A patch that the recomputed function itself has made is as it was the first time.
+        if history and backward_pass not in (None, *(x._backward_pass for x in patches)):
+            was_ours = history.was_ours(_replay.kinds_of(arguments, is_chosen))
+            return None if was_ours else "that recompute one of its own"
+    reason: str | None
+    if not patches:
+        reason = "made outside any patch"
+    elif is_chosen:
+        reason = "for which a back end was chosen"
+    else:
+        reason = _sdpa.reason_to_leave(*arguments, scale=scale)
+    if history and _replay.may_be_recomputed():
+        with _lock:
+            history.note(_replay.kinds_of(arguments, is_chosen), reason is None)
+    return reason
+
+
+def _fast_path(original: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+    """MultiheadAttention and TransformerEncoderLayer in inference, which would bypass SDPA.
+
+    To turn their fast path off would also keep TransformerEncoder from dropping its padding.
+    """
+    x, key, value, _, heads, in_weight, in_bias, out_weight, out_bias, *rest = arguments
+    mask, need_weights, _, mask_type = rest + [None, True, True, None][len(rest) :]
+    if not _active or need_weights or not x is key is value or x.dim() != 3 or x.numel() == 0:
+        _count("that ask MultiheadAttention for its weights" if need_weights else "of other forms")
+        return original.call_boxed(keys, *arguments)
+    if mask is not None:  # It hides where it isn't zero. Expanded axes stay so.
+        mask = mask[tuple(slice(None if step else 1) for step in mask.stride())] == 0
+        mask = mask[:, None, None] if mask_type == 1 else mask
+    projected = functional.linear(x, in_weight, in_bias).unflatten(-1, (3, heads, -1))
+    q, k, v = projected.permute(2, 0, 3, 1, 4)
+    out = functional.scaled_dot_product_attention(q, k, v, mask)
+    return functional.linear(out.transpose(1, 2).flatten(2), out_weight, out_bias), None
+
+
+def _packed_path(original: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+    _count("from which it has already dropped the padding")
+    return original.call_boxed(keys, *arguments)
 
 
 def _obstacle(tensors: list[Tensor]) -> str | None:
@@ -107,7 +175,7 @@ def _obstacle(tensors: list[Tensor]) -> str | None:
     if in_forward_mode():
         return "under forward-mode differentiation"
     for tensor in tensors:
-        if not (tensor.is_cpu or (tensor.is_cuda and _has_kernels_for(tensor.device))):
+        if not (tensor.is_cpu or tensor.is_cuda):
             return f"on device '{tensor.device}', which this build has no kernels for"
         if tensor.is_nested:
             return "on nested tensors"
@@ -118,20 +186,10 @@ def _obstacle(tensors: list[Tensor]) -> str | None:
     return None
 
 
-@cache
-def _has_kernels_for(gpu: torch.device) -> bool:
-    is_nvidia = torch.version.hip is None
-    return (
-        is_nvidia
-        and bool(_core.cuda_architectures())
-        and torch.cuda.get_device_capability(gpu) >= (8, 0)
-    )
-
-
-def _give_notice(obstacle: str) -> None:
+def _count(reason: str | None) -> None:
     with _lock:
-        is_new = any(obstacle not in patch._noticed for patch in _active)
         for patch in _active:
-            patch._noticed.add(obstacle)
-    if is_new:
-        warnings.warn(f"maskwise: patch_sdpa leaves to PyTorch the calls {obstacle}.", stacklevel=5)
+            if reason is None:
+                patch.calls += 1
+            else:
+                patch.left[_routing.log(reason)] += 1

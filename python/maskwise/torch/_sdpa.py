@@ -9,10 +9,12 @@ from torch import Tensor
 from .._masks import Mask, causal, dense
 from .._options import read_options
 from .._plan import Plan
+from . import _routing
 from ._broadcast import attend_any_rank
 from ._jagged import attend_jagged
 
 _CAUSAL = causal()
+_BOTTOM_RIGHT = causal("bottom_right")
 
 
 def scaled_dot_product_attention(
@@ -29,7 +31,8 @@ def scaled_dot_product_attention(
     """As ``torch.nn.functional.scaled_dot_product_attention``, in memory linear in length.
 
     ``attn_mask`` may also be a sparse tensor, a `Mask` or a `Plan`. For those, the third axis from
-    the end holds the heads, and all axes before it together are the batch.
+    the end holds the heads, and all axes before it together are the batch. On a GPU, a call that
+    has no work to skip is left to PyTorch's fused kernels.
     """
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         kinds = ", ".join(type(x).__name__ for x in (query, key, value))
@@ -41,6 +44,54 @@ def scaled_dot_product_attention(
         raise TypeError(
             f"is_causal is {is_causal!r} and enable_gqa {enable_gqa!r}; expected True or False."
         )
+    inputs = query, key, value
+    if query.device.type == _routing.GPU:
+        if isinstance(attn_mask, Mask) and (flag := _as_flag(attn_mask, query, key)) is not None:
+            attn_mask, is_causal = None, is_causal or flag
+        if attn_mask is None or (
+            isinstance(attn_mask, Tensor) and attn_mask.layout == torch.strided
+        ):
+            _, scale, _, dropout_p = read_options("bhsd", scale, None, dropout_p)
+            if reason_to_leave(*inputs, attn_mask, dropout_p, is_causal, scale=scale):
+                return torch.nn.functional.scaled_dot_product_attention(
+                    *inputs, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+                )
+    return serve(*inputs, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def reason_to_leave(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> str | None:
+    """`_routing.reason_to_leave`, for arguments that PyTorch's function takes."""
+    is_plain = attn_mask is None
+    if _is_causal_bias(attn_mask) and not is_causal:
+        is_plain, is_causal = True, _read_causal_bias(attn_mask, query, key) is _CAUSAL
+    # Fused kernels scale a hidden score's -inf too, which only a positive scale leaves as it is.
+    is_plain = is_plain and not query.is_nested and (scale is None or scale > 0)
+    return _routing.reason_to_leave(
+        query, key, value, is_plain=is_plain, is_causal=is_causal, dropout=dropout_p
+    )
+
+
+def serve(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | Mask | Plan | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Computes the call on our kernels."""
     options = read_options("bhsd", scale, None, dropout_p)
     mask, array = (None, None) if attn_mask is None else _read_mask(attn_mask, query, key)
     if is_causal:
@@ -67,10 +118,8 @@ def _read_mask(
         raise TypeError(
             f"attn_mask is a {kind}; expected a strided or sparse tensor, a Mask or a Plan."
         )
-    if type(attn_mask) is not Tensor:
-        biases = sys.modules.get("torch.nn.attention.bias")  # Importing it takes seconds.
-        if biases is not None and isinstance(attn_mask, biases.CausalBias):
-            return _read_causal_bias(attn_mask, query, key), None
+    if _is_causal_bias(attn_mask):
+        return _read_causal_bias(attn_mask, query, key), None
     if attn_mask.layout != torch.strided:
         return dense(attn_mask), None
     if attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
@@ -79,6 +128,28 @@ def _read_mask(
             "scores. For ones and zeros, pass attn_mask.bool()."
         )
     return None, attn_mask
+
+
+def _as_flag(mask: Mask, query: Tensor, key: Tensor) -> bool | None:
+    """The ``is_causal`` that means the same as the mask, if there is one."""
+    if _is_same(mask, _CAUSAL):
+        return True
+    if not _is_same(mask, _BOTTOM_RIGHT) or query.is_nested or query.dim() < 2 or key.dim() < 2:
+        return None
+    if query.shape[-2] == 1:
+        return False
+    return True if query.shape[-2] == key.shape[-2] else None
+
+
+def _is_same(mask: Mask, band: Mask) -> bool:
+    return mask._steps == band._steps and mask._numbers == band._numbers
+
+
+def _is_causal_bias(attn_mask: Tensor | None) -> bool:
+    if attn_mask is None or type(attn_mask) is Tensor:
+        return False
+    biases = sys.modules.get("torch.nn.attention.bias")  # Importing it takes seconds.
+    return biases is not None and isinstance(attn_mask, biases.CausalBias)
 
 
 def _read_causal_bias(bias: Any, query: Tensor, key: Tensor) -> Mask:
@@ -90,4 +161,4 @@ def _read_causal_bias(bias: Any, query: Tensor, key: Tensor) -> Mask:
             f"attn_mask is causal_lower_right({bias.seq_len_q}, {bias.seq_len_kv}); expected the "
             f"lengths of query and key, {lengths}. causal('bottom_right') fits any lengths."
         )
-    return causal("bottom_right")
+    return _BOTTOM_RIGHT
