@@ -175,6 +175,19 @@ void bind_machine(nb::module_& module) {
     return names;
   });
   module.def("cuda_architectures", &cuda_architectures);
+  module.def("cuda_versions", [] {
+    const CudaVersions versions = cuda_versions();
+    return std::tuple(versions.toolkit, versions.driver, versions.gpus);
+  });
+  module.def("gpu_obstacle", [](int device) {
+    const nb::gil_scoped_release release;
+    return gpu_obstacle({.device = device});
+  });
+  module.def("gpu_obstacle", [](const GpuFields& gpu) {
+    return with_runtime(Processor(gpu), [](const Runtime& runtime) {
+      return gpu_obstacle(runtime.gpu.value_or(Gpu{}));
+    });
+  });
   module.def("default_threads", &default_threads);
   module.def("measure_fma_peak",
              [](Threads threads) { return with_runtime(threads, measure_fma_peak); });

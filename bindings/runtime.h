@@ -35,8 +35,9 @@ auto with_runtime(Threads threads, const Use& use) {
   return use(runtime);
 }
 
-/// An index, a stream, whether to be deterministic, and `allocate(bytes) -> (address, owner)`.
-using GpuFields = std::tuple<int, std::uintptr_t, bool, nanobind::callable>;
+/// An index, a stream, whether to be deterministic, `allocate(bytes) -> (address, owner)`, and
+/// whether TF32 is allowed.
+using GpuFields = std::tuple<int, std::uintptr_t, bool, nanobind::callable, bool>;
 using Processor = std::variant<Threads, GpuFields>;
 
 inline std::shared_ptr<void> allocate_by(nanobind::handle allocate, std::size_t bytes) {
@@ -53,11 +54,11 @@ inline std::shared_ptr<void> allocate_by(nanobind::handle allocate, std::size_t 
 template <class Use>
 auto with_runtime(const Processor& processor, const Use& use) {
   if (const auto* threads = std::get_if<Threads>(&processor)) return with_runtime(*threads, use);
-  const auto& [device, stream, deterministic, allocate] = std::get<GpuFields>(processor);
+  const auto& [device, stream, deterministic, allocate, tf32] = std::get<GpuFields>(processor);
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const Runtime runtime{.gpu = Gpu{device, reinterpret_cast<void*>(stream),
                                    std::bind_front(allocate_by, nanobind::handle(allocate)),
-                                   deterministic}};
+                                   deterministic, tf32}};
   const nanobind::gil_scoped_release release;
   return use(runtime);
 }

@@ -108,6 +108,8 @@ endif()
 # What the host does for a GPU.
 add_library(
   maskwise_gpu OBJECT EXCLUDE_FROM_ALL
+  gpu_check.cpp
+  base/gpu/keeping.cpp
   base/gpu/stream.cpp
   cuda/choice.cpp
   cuda/explain.cpp

@@ -5,6 +5,7 @@
 #include "check.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "gpu_check.h"
 #include "mask/gpu/planner.h"
 #include "mask/planner.h"
 #include "plan/expand.h"
@@ -30,6 +31,7 @@ auto needing_memory(const char* purpose, const Shape& shape, const Step& step) {
 Plan make_plan(const MaskOrPlan& mask, const Shape& shape, const detail::Tensor& call_bias,
                bool owns_biases, const Runtime& runtime) {
   detail::check_mask(mask, shape, runtime);
+  if (runtime.gpu) detail::gpu::require_usable(*runtime.gpu);
   const detail::PlanRequest request{shape, call_bias, owns_biases, runtime,
                                     detail::cpu::scanner(runtime)};
   return needing_memory("the plan", shape, [&] {

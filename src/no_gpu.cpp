@@ -1,22 +1,22 @@
 // Stands for the CUDA back end and planner in a build that has neither.
 #include "base/error.h"
 #include "cuda/backend.h"
+#include "gpu_check.h"
 #include "mask/gpu/planner.h"
 
 namespace maskwise::detail::gpu {
 namespace {
 
-[[noreturn]] void refuse() {
-  fail(
-      "attention: the inputs are on a GPU, but this build of maskwise has no CUDA kernels. Put "
-      "nvcc ",
-      "on the PATH, and build it again with MASKWISE_CUDA=ON in the environment: for Python, by ",
-      "pip install --force-reinstall --no-deps --no-cache-dir and its source. Or move the inputs "
-      "to the CPU.");
-}
+constexpr const char* kObstacle =
+    "the inputs are on a GPU, but this build of maskwise has no CUDA kernels. Put nvcc on the "
+    "PATH, and build it again with MASKWISE_CUDA=ON in the environment: for Python, by pip install "
+    "--force-reinstall --no-deps --no-cache-dir and its source. Or move the inputs to the CPU.";
+
+[[noreturn]] void refuse() { fail("attention: ", kObstacle); }
 
 }  // namespace
 
+void require_usable(const Gpu& /*gpu*/) { refuse(); }
 Plan make_plan(const MaskOrPlan& /*mask*/, const PlanRequest& /*request*/) { refuse(); }
 void forward(const Problem& /*problem*/, const ForwardTensors& /*tensors*/, const Gpu& /*gpu*/) {
   refuse();
@@ -35,5 +35,7 @@ Survey survey(const Problem& /*problem*/, const PlanData& /*shown*/, const Gpu& 
 namespace maskwise {
 
 std::string_view cuda_architectures() { return ""; }
+CudaVersions cuda_versions() { return {}; }
+std::string gpu_obstacle(const Gpu& /*gpu*/) { return detail::gpu::kObstacle; }
 
 }  // namespace maskwise

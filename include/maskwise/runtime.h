@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -24,6 +25,15 @@ InstructionSet default_instruction_set();
 
 /// What the CUDA kernels were compiled for, such as "80 90"; empty in a build without them.
 std::string_view cuda_architectures();
+
+/// Versions are written as 12040 for 12.4, and are 0 where there is no such thing.
+struct CudaVersions {
+  int toolkit = 0;  ///< That the kernels were built with.
+  int driver = 0;   ///< The latest CUDA that the driver serves.
+  int gpus = 0;     ///< How many this process can reach.
+};
+
+CudaVersions cuda_versions();
 
 /// OMP_NUM_THREADS if it is set, and otherwise the CPUs that this process may run on.
 int default_threads();
@@ -49,7 +59,13 @@ struct Gpu {
   /// queued, so it may be reused only in the stream's order. Empty stands for cudaMallocAsync.
   std::function<std::shared_ptr<void>(std::size_t bytes)> allocate{};
   bool deterministic = false;  ///< Make gradients bit-identical from run to run, at some cost.
+  bool tf32 = false;  ///< Let float32 products round their factors to TF32, on the tensor cores.
 };
+
+/// Why calls on this GPU would throw, or nothing if they can run. The first time that a device is
+/// asked about or used outside a capture, a few small calls run there, and are waited for and
+/// compared with the CPU's.
+std::string gpu_obstacle(const Gpu& gpu);
 
 struct Runtime {
   int threads = default_threads();

@@ -13,8 +13,8 @@ from ._arrays import Array, is_tensor
 Threads: TypeAlias = tuple[int, int]
 """A count, and the address of PyTorch's parallel-for function. 0 stands for maskwise's own."""
 
-Gpu: TypeAlias = tuple[int, int, bool, Callable[[int], tuple[int, object]]]
-"""An index, a stream, whether to be deterministic, and a function from bytes to memory."""
+Gpu: TypeAlias = tuple[int, int, bool, Callable[[int], tuple[int, object]], bool]
+"""An index, a stream, whether to be deterministic, a function from bytes to memory, and TF32."""
 
 OWN_THREADS: Threads = (0, 0)
 
@@ -39,7 +39,8 @@ def torch_gpu(index: int, device: Any) -> Gpu:
         return memory.data_ptr(), memory
 
     stream = torch._C._cuda_getCurrentRawStream(index)
-    return index, stream, torch.are_deterministic_algorithms_enabled(), allocate
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return index, stream, torch.are_deterministic_algorithms_enabled(), allocate, tf32
 
 
 def torch_threads() -> Threads:

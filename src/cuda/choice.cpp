@@ -38,6 +38,7 @@ Tensor aligned(const Tensor& tensor, Stream& stream) {
 }
 
 Call make_call(const Problem& problem, Stream& stream) {
+  stream.use(problem.plan->gpu->memory);
   const auto input = [&](const Tensor& tensor) {
     return uses_tensor_cores(problem) ? aligned(tensor, stream) : tensor;
   };

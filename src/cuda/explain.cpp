@@ -57,6 +57,7 @@ PlanData host_copy(const PlanData& plan) {
   // The stream that made the plan may be gone, and the default one doesn't wait for others.
   const Gpu gpu{.device = plan.gpu->device};
   Stream stream(gpu);
+  driver::wait_for_device();
   return download(plan, stream);
 }
 

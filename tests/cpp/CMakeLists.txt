@@ -38,7 +38,8 @@ endfunction()
 add_test_program(interface_tests edge_rules_test.cpp encoder_test.cpp errors_test.cpp masks_test.cpp
                  partition_test.cpp plan_test.cpp properties_test.cpp runtime_test.cpp)
 if(TARGET maskwise_emulated)
-  target_sources(interface_tests PRIVATE emulator_test.cpp gpu_kernels_test.cpp gpu_runtime_test.cpp)
+  target_sources(interface_tests PRIVATE emulator_test.cpp gpu_check_test.cpp gpu_kernels_test.cpp
+                                         gpu_runtime_test.cpp)
 endif()
 set(shards 4)
 foreach(shard RANGE 1 ${shards})

@@ -61,9 +61,78 @@ TEST(GpuRuntime, AGraphReplaysWithNewOffsetsAndANewSeed) {
   }
 }
 
+/// Tells whether the memory that it gave is still in use.
+struct Watcher {
+  std::vector<std::weak_ptr<void>> given;
+
+  std::shared_ptr<void> operator()(std::size_t size) {
+    const auto block = std::make_shared<std::vector<std::byte>>(size, std::byte{0xff});
+    given.emplace_back(block);
+    return {block, block->data()};
+  }
+  bool is_all_free() const { return std::ranges::all_of(given, &std::weak_ptr<void>::expired); }
+};
+
+TEST(GpuRuntime, APlanIsWaitedForOnAnotherStream) {
+  const Call call = gpu_call({.shape = {1, 1, 70, 70}});
+  const Mask mask = ragged({0, 30, 70});
+  const Results expected = run(call, mask);
+  emulator::Queue other;
+  const Plan made = plan(mask, call.shape, {.gpu = Gpu{.stream = &other}});
+  EXPECT_FALSE(other.work.empty());
+  EXPECT_EQ(run(call, made).bits(), expected.bits());
+  run(call);  // Lets go of the plan while its stream is still there.
+}
+
+TEST(GpuRuntime, APlanLivesAsLongAsAnotherStreamOrAGraphNeedsIt) {
+  const Call call = gpu_call({.shape = {1, 1, 70, 70}, .dtype = DType::kFloat16});
+  const Mask mask = ragged({0, 30, 70});
+  const Results expected = run(call, mask);
+  for (const bool is_graph : {false, true}) {
+    Watcher watcher;
+    emulator::Queue other{.is_graph = is_graph};
+    Options options = call.options;
+    options.runtime.gpu = Gpu{.stream = &other};
+    const Results results(call);
+    forward(call.inputs(), plan(mask, call.shape, {.gpu = Gpu{.allocate = std::ref(watcher)}}),
+            options, results.outputs(call));
+    run(call);
+    ASSERT_FALSE(watcher.is_all_free());
+    other.finish();
+    EXPECT_EQ(results.out.values(), expected.out.values());
+    run(call);
+    EXPECT_TRUE(watcher.is_all_free());
+  }
+}
+
+TEST(GpuRuntime, ALargeArrayOnTheHostIsReadAtOnceWithoutWaiting) {
+  const Call call = gpu_call({.shape = {1, 1, 100, 100}, .dtype = DType::kFloat16});
+  std::vector<std::uint8_t> shown(std::size_t{100} * 100);
+  const Mask mask = dense(view(shown.data(), DType::kBool, {100, 100}));
+  const auto show_each = [&](std::size_t step) {
+    for (std::size_t index = 0; index < shown.size(); ++index) shown[index] = index % step == 0;
+  };
+  ASSERT_EQ(gpu_obstacle({}), "");
+  emulator::Queue stream;
+  Options options = call.options;
+  options.runtime.gpu = Gpu{.stream = &stream};
+  const std::array results = {Results(call), Results(call)};
+  for (const std::size_t turn : {0, 1}) {
+    show_each(3 + turn);
+    forward(call.inputs(), mask, options, results[turn].outputs(call));
+  }
+  EXPECT_TRUE(results[0].out.is_untouched());
+  stream.finish();
+  for (const std::size_t turn : {0, 1}) {
+    show_each(3 + turn);
+    EXPECT_EQ(results[turn].out.values(), run(call, mask).out.values());
+  }
+}
+
 TEST(GpuRuntime, SmallCallsNeedFewLaunches) {
   const Call call = gpu_call({.shape = {2, 1, 200, 200}, .dtype = DType::kFloat16});
   const Results results(call);
+  ASSERT_EQ(gpu_obstacle({}), "");
   const auto launches = [&](const MaskOrPlan& mask) {
     emulator::launches = 0;
     forward(call.inputs(), mask, call.options, results.outputs(call));

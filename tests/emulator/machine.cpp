@@ -124,14 +124,13 @@ void crash(const std::string& cause) {
 void launch(const detail::gpu::Grid& grid, std::function<void()> kernel) {
   if (grid.shared_bytes > detail::gpu::kMostSharedBytes)
     crash("a kernel asks for more shared memory than sm_86 has");
+  if (!facts.has_kernels) throw detail::gpu::DriverError("no kernel image is available");
   ++launches;
-  if (grid.stream == nullptr) {
-    run_grid(grid, kernel);
-    return;
-  }
-  static_cast<Graph*>(grid.stream)->launches.emplace_back([grid, kernel = std::move(kernel)] {
-    run_grid(grid, kernel);
-  });
+  enqueue(grid.stream, [grid, kernel = std::move(kernel)] { run_grid(grid, kernel); });
+}
+
+void enqueue(void* stream, std::function<void()> step) {
+  stream == nullptr ? step() : static_cast<Queue*>(stream)->work.push_back(std::move(step));
 }
 
 std::byte* shared_piece(int offset, int bytes) {

@@ -5,6 +5,8 @@
 // copy turns its target to NaN at once, and lands only when it is waited for.
 #pragma once
 
+#include <maskwise/runtime.h>
+
 #include <array>
 #include <cstddef>
 #include <functional>
@@ -12,21 +14,42 @@
 #include <source_location>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/gpu/driver.h"
 
 namespace maskwise::emulator {
 
-/// What a stream's handle points to while it is being captured, as into a CUDA graph. Nothing
-/// runs until it is replayed, so a host that read results back would find NaN.
-struct Graph {
-  std::vector<std::function<void()>> launches;
+/// What a stream's handle points to. Nothing in it runs until it is asked to, so a host that read
+/// results back would find NaN. The null stream runs its work at once.
+struct Queue {
+  bool is_graph = false;
+  std::vector<std::function<void()>> work{};
 
   void replay() const {
-    for (const auto& launch : launches) launch();
+    for (const auto& step : work) step();
+  }
+  void finish() {
+    for (const auto& step : std::exchange(work, {})) step();
   }
 };
+
+/// A stream that is being captured.
+struct Graph : Queue {
+  Graph() { is_graph = true; }
+};
+
+void enqueue(void* stream, std::function<void()> step);
+
+/// What the driver says of itself and of each device.
+struct Facts {
+  CudaVersions versions{.toolkit = 12000, .driver = 12000, .gpus = 100};
+  int capability = 80;
+  int multiprocessors = 4;
+  bool has_kernels = true;  // False for a build for other architectures.
+};
+inline thread_local Facts facts;
 
 /// Lets tests plant a missing barrier or wait. A site is "file:line".
 struct Faults {

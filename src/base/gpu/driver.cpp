@@ -4,15 +4,13 @@
 #include <cuda_runtime_api.h>
 #include <maskwise/runtime.h>
 
-#include <cstring>
-#include <vector>
+#include <cstdlib>
 
 #include "base/error.h"
 
 namespace maskwise::detail::gpu::driver {
 namespace {
 
-constexpr int kOldestMajorVersion = 8;
 constexpr int kUnaskedSharedBytes = 48 << 10;
 
 void check(cudaError_t status, const char* action) {
@@ -21,7 +19,7 @@ void check(cudaError_t status, const char* action) {
   const std::string message =
       text("attention: CUDA could not ", action, ": ", cudaGetErrorString(status), ".");
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
-  throw std::runtime_error(message);
+  throw DriverError(message);
 }
 
 int attribute(cudaDeviceAttr which, int device) {
@@ -31,56 +29,66 @@ int attribute(cudaDeviceAttr which, int device) {
 }
 
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
+cudaEvent_t as_event(const Event& event) { return static_cast<cudaEvent_t>(event.get()); }
+
+/// Two of the driver's functions. The runtime can't say that a thread has no device yet: it names
+/// GPU 0, and going back to that would make a context there.
+struct Contexts {
+  int (*current)(void**) = find<void**>("cuCtxGetCurrent");
+  int (*set_current)(void*) = find<void*>("cuCtxSetCurrent");
+
+  template <class Argument>
+  static auto find(const char* name) -> int (*)(Argument) {
+    void* address = nullptr;
+#if CUDART_VERSION >= 13000
+    check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault), "start");
+#else
+    check(cudaGetDriverEntryPoint(name, &address, cudaEnableDefault), "start");
+#endif
+    if (address == nullptr) throw DriverError(text("attention: the driver lacks ", name, "."));
+    return reinterpret_cast<int (*)(Argument)>(address);
+  }
+};
+
+const Contexts& contexts() {
+  static const Contexts kContexts;
+  return kContexts;
+}
+
+/// Makes a call that concerns no captured work, but would end any thread's capture with an error.
+template <class Action>
+cudaError_t beside_captures(const Action& action) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t status = action();
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status;
+}
 
 }  // namespace
 
-int select_device(int device) {
-  int previous = 0;
-  check(cudaGetDevice(&previous), "find a device");
-  if (attribute(cudaDevAttrComputeCapabilityMajor, device) < kOldestMajorVersion) {
-    fail("attention: cuda:", device, " is ", architecture(device),
-         "; expected sm_80 (Ampere) or later.");
-  }
-  if (device != previous) check(cudaSetDevice(device), "select the device");
+void* select_device(int device) {
+  void* previous = nullptr;
+  contexts().current(&previous);
+  check(cudaSetDevice(device), "select the device");
   return previous;
 }
 
-void restore_device(int device) noexcept {
-  int current = device;
-  cudaGetDevice(&current);
-  if (current != device) cudaSetDevice(device);
+void restore_context(void* context) noexcept { contexts().set_current(context); }
+
+int capability(int device) {
+  return (10 * attribute(cudaDevAttrComputeCapabilityMajor, device)) +
+         attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
 
-std::string architecture(int device) {
-  return text("sm_", attribute(cudaDevAttrComputeCapabilityMajor, device),
-              attribute(cudaDevAttrComputeCapabilityMinor, device));
-}
+std::string architecture(int device) { return text("sm_", capability(device)); }
+
+int multiprocessors(int device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
 
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(as_stream(stream), &status), "query the stream");
   return status != cudaStreamCaptureStatusNone;
-}
-
-std::shared_ptr<void> allocate(std::size_t bytes, void* stream) {
-  void* memory = nullptr;
-  check(cudaMallocAsync(&memory, bytes, as_stream(stream)), "allocate memory");
-  return {memory, [stream](void* taken) { cudaFreeAsync(taken, as_stream(stream)); }};
-}
-
-void copy_to_device(void* to, const void* from, std::size_t bytes, void* stream) {
-  // CUDA takes its own copy of pageable memory before it returns, but reads pinned memory later.
-  cudaPointerAttributes source{};
-  check(cudaPointerGetAttributes(&source, from), "query an address");
-  std::vector<std::byte> pageable(source.type == cudaMemoryTypeUnregistered ? 0 : bytes);
-  if (!pageable.empty()) from = std::memcpy(pageable.data(), from, bytes);
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, as_stream(stream)),
-        "copy to the device");
-}
-
-void copy_to_host(void* to, const void* from, std::size_t bytes) {
-  check(cudaDeviceSynchronize(), "finish its work");
-  check(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToHost), "copy to the host");
 }
 
 void launch(const void* kernel, const Grid& grid, const void* arguments) {
@@ -96,8 +104,76 @@ void launch(const void* kernel, const Grid& grid, const void* arguments) {
         "launch a kernel");
 }
 
-std::size_t shared_allocation_bytes() { return std::size_t{256} << 10U; }
+void wait_for_device() { check(cudaDeviceSynchronize(), "finish its work"); }
+
+std::shared_ptr<void> allocate(std::size_t bytes, void* stream) {
+  void* memory = nullptr;
+  check(cudaMallocAsync(&memory, bytes, as_stream(stream)), "allocate memory");
+  return {memory, [stream](void* taken) { cudaFreeAsync(taken, as_stream(stream)); }};
+}
+
+std::size_t shared_allocation_bytes() {
+  // A memory checker sees an overrun only at the end of an allocation.
+  static const bool kIsSeparate = std::getenv("MASKWISE_SEPARATE_ARRAYS") != nullptr;
+  return kIsSeparate ? 0 : std::size_t{256} << 10U;
+}
+
+void* allocate_pinned(std::size_t bytes) {
+  void* memory = nullptr;
+  check(beside_captures([&] { return cudaHostAlloc(&memory, bytes, cudaHostAllocPortable); }),
+        "pin memory");
+  return memory;
+}
+
+void copy_to_device(void* to, const void* from, std::size_t bytes, void* stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, as_stream(stream)),
+        "copy to the device");
+}
+
+void copy_to_host(void* to, const void* from, std::size_t bytes, void* stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, as_stream(stream)),
+        "copy to the host");
+  check(cudaStreamSynchronize(as_stream(stream)), "finish its work");
+}
+
+Event record(void* stream) {
+  cudaEvent_t made = nullptr;
+  check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "make an event");
+  Event event(made, cudaEventDestroy);
+  check(cudaEventRecord(made, as_stream(stream)), "record an event");
+  return event;
+}
+
+bool has_passed(const Event& event) {
+  const cudaError_t status = beside_captures([&] { return cudaEventQuery(as_event(event)); });
+  if (status != cudaErrorNotReady) check(status, "query an event");
+  return status == cudaSuccess;
+}
+
+void order_after(const Event& event, void* stream) {
+  const unsigned flags = is_capturing(stream) ? cudaEventWaitExternal : cudaEventWaitDefault;
+  check(cudaStreamWaitEvent(as_stream(stream), as_event(event), flags), "wait for an event");
+}
+
+void give_to_graph(void* owned, void (*release)(void*), void* stream) {
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  cudaUserObject_t object = nullptr;
+  check(cudaStreamGetCaptureInfo(as_stream(stream), &status, nullptr, &graph), "find the graph");
+  check(cudaUserObjectCreate(&object, owned, release, 1, cudaUserObjectNoDestructorSync),
+        "make a graph's object");
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove),
+        "give a plan to a graph");
+}
 
 }  // namespace maskwise::detail::gpu::driver
 
 std::string_view maskwise::cuda_architectures() { return MASKWISE_CUDA_ARCHITECTURES; }
+
+maskwise::CudaVersions maskwise::cuda_versions() {
+  CudaVersions versions{.toolkit = CUDART_VERSION};
+  cudaDriverGetVersion(&versions.driver);
+  if (cudaGetDeviceCount(&versions.gpus) != cudaSuccess) versions.gpus = 0;
+  cudaGetLastError();
+  return versions;
+}

@@ -1,7 +1,7 @@
 // Takes device memory from the caller's allocator, and brings the host's arrays over.
 #include "base/gpu/stream.h"
 
-#include "base/gpu/driver.h"
+#include "base/gpu/keeping.h"
 
 namespace maskwise::detail::gpu {
 namespace {
@@ -11,19 +11,25 @@ constexpr Index kMostWrittenBytes = Index{8} << 10;  // Past this, one copy beat
 
 }  // namespace
 
-Stream::Stream(const Gpu& gpu) : gpu_(gpu), previous_device_(driver::select_device(gpu.device)) {}
+Stream::Stream(const Gpu& gpu) : gpu_(gpu), previous_context_(driver::select_device(gpu.device)) {}
 
 Stream::~Stream() {
+  try {
+    if (borrowed_) keep(std::move(borrowed_), handle());
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The device or the capture has failed, so nothing will read the memory. Its next use says so.
+  }
   allocations_.clear();
-  driver::restore_device(previous_device_);
+  driver::restore_context(previous_context_);
 }
 
 std::byte* Stream::take_bytes(Index bytes) {
   if (bytes == 0) return nullptr;
   if (bytes > std::ssize(spare_)) {
     const std::size_t size = std::max<std::size_t>(bytes, driver::shared_allocation_bytes());
-    allocations_.push_back(gpu_.allocate ? gpu_.allocate(size) : driver::allocate(size, handle()));
-    spare_ = {static_cast<std::byte*>(allocations_.back().get()), size};
+    const auto memory = gpu_.allocate ? gpu_.allocate(size) : driver::allocate(size, handle());
+    allocations_.push_back(memory);
+    spare_ = {static_cast<std::byte*>(memory.get()), size};
   }
   std::byte* taken = spare_.data();
   spare_ = spare_.subspan(std::min(round_up(bytes, kAlignment), std::ssize(spare_)));
@@ -39,18 +45,29 @@ Tensor Stream::take(DType dtype, const std::array<Index, 4>& shape, Index row_al
   return tensor;
 }
 
-Allocations Stream::release() {
+std::shared_ptr<const Lasting> Stream::release() {
+  if (allocations_.empty()) return nullptr;
   spare_ = {};
-  return std::exchange(allocations_, {});
+  const Event filled = is_capturing() ? nullptr : driver::record(handle());
+  return std::make_shared<Lasting>(Lasting{std::exchange(allocations_, {}), handle(), filled});
+}
+
+void Stream::use(const std::shared_ptr<const Lasting>& memory) {
+  if (!is_capturing()) release_finished();
+  if (!memory) return;
+  allocations_.push_back(memory);
+  if (!memory->filled || (memory->stream == handle() && !is_capturing())) return;
+  if (!driver::has_passed(memory->filled)) driver::order_after(memory->filled, handle());
+  borrowed_ = memory;
 }
 
 std::byte* Stream::upload_bytes(std::span<const std::byte> bytes) {
   std::byte* to = take_bytes(std::ssize(bytes));
   // A graph would read the host's memory again at each replay, when it is long gone.
-  if (std::ssize(bytes) <= kMostWrittenBytes || driver::is_capturing(handle())) {
+  if (std::ssize(bytes) <= kMostWrittenBytes || is_capturing()) {
     write(to, bytes);
   } else {
-    driver::copy_to_device(to, bytes.data(), bytes.size(), handle());
+    stage_to_device(to, bytes, handle());
   }
   return to;
 }

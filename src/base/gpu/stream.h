@@ -7,11 +7,17 @@
 #include <span>
 #include <vector>
 
+#include "base/gpu/driver.h"
 #include "base/tensor.h"
 
 namespace maskwise::detail::gpu {
 
-using Allocations = std::vector<std::shared_ptr<void>>;
+/// Memory that outlives the call that filled it.
+struct Lasting {
+  std::vector<std::shared_ptr<const void>> allocations;
+  void* stream;  // In whose order it was filled, and will be freed.
+  Event filled;  // Null if a graph fills it. It then belongs to the graph's pool.
+};
 
 /// The GPU is the thread's current device for as long as this lives.
 class Stream {
@@ -23,6 +29,7 @@ class Stream {
 
   int device() const { return gpu_.device; }
   void* handle() const { return gpu_.stream; }
+  bool is_capturing() const { return driver::is_capturing(handle()); }
 
   /// Memory of undefined content, aligned to 16 bytes.
   template <class T>
@@ -33,8 +40,11 @@ class Stream {
   /// Row-major, but for rows that each begin at a multiple of `row_alignment` bytes.
   Tensor take(DType dtype, const std::array<Index, 4>& shape, Index row_alignment = 1);
 
-  /// Hands over all memory taken so far, which would otherwise go with this object.
-  Allocations release();
+  /// Hands over all memory taken or used so far, which would otherwise go with this object. Null
+  /// if there is none.
+  std::shared_ptr<const Lasting> release();
+  /// Lets this call's work read memory that any stream filled, and that may be dropped at any time.
+  void use(const std::shared_ptr<const Lasting>& memory);
 
   /// Null if there are no values.
   template <class T>
@@ -56,8 +66,9 @@ class Stream {
   void write(std::byte* to, std::span<const std::byte> bytes) const;
 
   const Gpu& gpu_;
-  int previous_device_;
-  Allocations allocations_;
+  void* previous_context_;
+  std::vector<std::shared_ptr<const void>> allocations_;
+  std::shared_ptr<const Lasting> borrowed_;  // If the stream's order would not keep it.
   std::span<std::byte> spare_;
 };
 

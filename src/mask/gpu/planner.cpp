@@ -72,6 +72,7 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only calls on a GPU come here.
   Stream stream(*request.runtime.gpu);
   GpuPlan plan = base != nullptr ? *base : GpuPlan{stream.device(), {}, false, {}};
+  stream.use(plan.memory);
   PlanView& view = plan.view;
   view.queries = static_cast<Key>(shape.queries);
   view.keys = static_cast<Key>(shape.keys);
@@ -99,7 +100,7 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
     lay_out(shape, compiled, stream, view);
     summarise(stream, compiled.structure, view);
   }
-  std::ranges::move(stream.release(), std::back_inserter(plan.memory));
+  plan.memory = stream.release();
 
   auto data = std::make_shared<PlanData>();
   data->shape = shape;

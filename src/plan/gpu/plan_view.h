@@ -141,7 +141,7 @@ struct GpuPlan {
   int device;
   gpu::PlanView view;
   bool may_be_scattered;  // Whether it has an array with a row for each query.
-  gpu::Allocations memory;
+  std::shared_ptr<const gpu::Lasting> memory;
 };
 
 }  // namespace maskwise::detail

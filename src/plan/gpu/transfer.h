@@ -11,12 +11,12 @@ namespace maskwise::detail::gpu {
 /// Gives `view` the host plan's rows as its formula, and its biases and positions.
 void upload(const PlanData& plan, Stream& stream, PlanView& view);
 
-// These two wait for the device.
+// These two wait for the default stream.
 
 template <class T>
 std::vector<T> download(const T* values, Index count) {
   std::vector<T> copy(values != nullptr ? count : 0);
-  if (!copy.empty()) driver::copy_to_host(copy.data(), values, count * sizeof(T));
+  if (!copy.empty()) driver::copy_to_host(copy.data(), values, count * sizeof(T), nullptr);
   return copy;
 }
 
