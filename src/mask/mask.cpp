@@ -1,6 +1,7 @@
 // The mask constructors and operators. What needs the call's shape is checked when planning.
 #include <maskwise/mask.h>
 
+#include "base/dtype.h"
 #include "base/error.h"
 #include "mask/node.h"
 
@@ -48,6 +49,21 @@ Index reach(std::optional<Index> distance, const char* side) {
 std::vector<Mask> conjuncts(const Mask& mask) {
   if (const auto* all = as<All>(mask)) return all->operands;
   return mask.node() != nullptr ? std::vector{mask} : std::vector<Mask>{};
+}
+
+SplitMask split_floats(const Mask& mask) {
+  SplitMask split;
+  for (const Mask& conjunct : conjuncts(mask)) {
+    const auto* dense = as<Dense>(conjunct);
+    const auto* sparse = as<SparseArray>(conjunct);
+    if ((dense != nullptr && is_float(dense->array.dtype)) ||
+        (sparse != nullptr && is_float(sparse->values.dtype))) {
+      split.floats.push_back(conjunct);
+    } else {
+      split.rest = split.rest.node() == nullptr ? conjunct : split.rest & conjunct;
+    }
+  }
+  return split;
 }
 
 }  // namespace detail

@@ -85,4 +85,13 @@ bool is_one_of(const Mask& mask) {
 /// The masks that & joins to make this one.
 std::vector<Mask> conjuncts(const Mask& mask);
 
+struct SplitMask {
+  std::vector<Mask> floats;  // The dense and sparse float arrays that & joins to the whole mask.
+  Mask rest;
+};
+
+/// Tells both planners which arrays hide a pair by their sum with the call's bias. A plan has none:
+/// what it hides stays hidden, and a call's bias is judged alone among the keys that it shows.
+SplitMask split_floats(const Mask& mask);
+
 }  // namespace maskwise::detail

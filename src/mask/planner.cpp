@@ -41,21 +41,16 @@ ScannedArray scan_floats(const Tensor& array, const Planning& planning) {
 
 void plan_mask(const Mask& mask, const PlanRequest& request, PlanData& plan) {
   const Planning planning{plan.shape, request.runtime, request.scanner, plan.sets};
-  std::vector<Mask> others;
+  const SplitMask split = split_floats(mask);
   std::vector<ScannedArray> floats;
-  for (const Mask& conjunct : conjuncts(mask)) {
-    const auto* dense = as<Dense>(conjunct);
-    const auto* sparse = as<SparseArray>(conjunct);
-    if (dense != nullptr && is_float(dense->array.dtype)) {
-      floats.push_back(scan_floats(over_scores(dense->array, plan.shape, "mask"), planning));
-    } else if (sparse != nullptr && is_float(sparse->values.dtype)) {
-      floats.push_back(scan_sparse(*sparse, planning));
-    } else {
-      others.push_back(conjunct);
-    }
+  for (const Mask& array : split.floats) {
+    const auto* dense = as<Dense>(array);
+    floats.push_back(dense != nullptr
+                         ? scan_floats(over_scores(dense->array, plan.shape, "mask"), planning)
+                         : scan_sparse(*as<SparseArray>(array), planning));
   }
   SpanAlgebra algebra(plan.sets, plan.shape.keys);
-  const std::unique_ptr<Term> term = bind_terms(others, planning, algebra, plan);
+  const std::unique_ptr<Term> term = bind_terms(conjuncts(split.rest), planning, algebra, plan);
   if (!has_pairs(plan.shape)) {
     fill_empty(plan);
     return;

@@ -58,6 +58,31 @@ TEST_P(Plans, KeepAKeyHiddenThatABiasWouldBringBack) {
   call.v.fill([](const Axes& at) { return at[2]; });
   EXPECT_EQ(run(call).out.values(), std::vector{0.5});
   EXPECT_EQ(run(call, plan(call.mask(), call.shape)).out.values(), std::vector{1.0});
+  const Plan on_device = plan(call.mask(), call.shape, call.options.runtime);
+  EXPECT_EQ(run(call, on_device).out.values(), std::vector{1.0});
+  // A GPU leaves a predicate to the host's planner.
+  const Mask everything = predicate([](Index, Index, Index, Index) { return true; });
+  EXPECT_EQ(run(call, call.mask() & everything).out.values(), std::vector{0.5});
+}
+
+TEST_P(Plans, JudgeABiasAmongTheKeysThatTheyShow) {
+  // A GPU keeps a bit for each pair beside arrays with a row for each query, and none otherwise.
+  for (const Index rows : {1, 70}) {
+    Call call = make_call({.shape = {1, 1, 70, 90}, .dtype = DType::kFloat64});
+    Random random(rows);
+    Array mask(DType::kFloat64, {1, 1, rows, 90});
+    Array bias(DType::kFloat64, {1, 1, rows, 90});
+    mask.fill([&](const Axes& at) { return at[3] == 0 ? 0 : random.pick({0.5, -1.0, -1e4}); });
+    bias.fill([&](const Axes& at) {
+      return mask.get(at) == -1e4 ? 3e4 : random.pick({0.0, 2.0, -1e4, -kInfinity});
+    });
+    call.spec = causal_spec();
+    call.float_mask = mask;
+    call.bias = bias;
+    const Results results = run(call, plan(call.mask(), call.shape, call.options.runtime));
+    mask.fill([&](const Axes& at) { return mask.get(at) == -1e4 ? -kInfinity : mask.get(at); });
+    EXPECT_EQ(Reference(call).mistakes(results), "") << rows;
+  }
 }
 
 TEST_P(Plans, ServeSeveralThreadsAtOnce) {

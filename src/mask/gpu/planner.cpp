@@ -25,6 +25,25 @@ Plan plan_on_host(const Mask& mask, const Inventory& parts, const PlanRequest& r
   return detail::make_plan(mask, {request.shape, {}, false, request.runtime, request.scanner});
 }
 
+/// Plans on the host what no formula can hold. The float arrays stay out of that if they can, to be
+/// judged with the call's bias.
+Compiled compile_with_host(const Mask& mask, const Inventory& parts, const PlanRequest& request,
+                           Stream& stream, PlanView& view) {
+  const auto [floats, rest] = split_floats(mask);
+  Mask on_host = rest;
+  Mask on_gpu;
+  for (const Mask& array : floats) {
+    Mask& side = as<Dense>(array) && parts.float_arrays < kMostFloatArrays ? on_gpu : on_host;
+    side = side & array;
+  }
+  const Plan planned = plan_on_host(on_host, parts, request);
+  upload(planned.data(), stream, view);
+  Compiled compiled = compile(on_gpu, request.shape, request.owns_biases,
+                              request.runtime.clamps_indices, stream, view);
+  compiled.may_be_scattered = request.shape.queries > 1;
+  return compiled;
+}
+
 /// Gives the summaries their memory, and the rules theirs.
 void lay_out(const Shape& shape, Compiled& compiled, Stream& stream, PlanView& plan) {
   Axes axes = compiled.axes;
@@ -63,11 +82,6 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
   const auto* given = std::get_if<Plan>(&mask);
   const GpuPlan* base = given != nullptr ? given->data().gpu.get() : nullptr;
   if (base != nullptr && !(request.call_bias && has_pairs(shape))) return *given;
-  if (given == nullptr) {
-    const Inventory parts = inventory_of(std::get<Mask>(mask));
-    if (!fits_formula(parts))
-      return gpu::make_plan(plan_on_host(std::get<Mask>(mask), parts, request), request);
-  }
 
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only calls on a GPU come here.
   Stream stream(*request.runtime.gpu);
@@ -78,8 +92,11 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
   view.keys = static_cast<Key>(shape.keys);
   Compiled compiled;
   if (has_pairs(shape) && given == nullptr) {
-    compiled = compile(std::get<Mask>(mask), shape, request.owns_biases,
-                       request.runtime.clamps_indices, stream, view);
+    const Mask& whole = std::get<Mask>(mask);
+    const Inventory parts = inventory_of(whole);
+    compiled = fits_formula(parts) ? compile(whole, shape, request.owns_biases,
+                                             request.runtime.clamps_indices, stream, view)
+                                   : compile_with_host(whole, parts, request, stream, view);
     plan.may_be_scattered = compiled.may_be_scattered;
   } else if (has_pairs(shape) && base == nullptr) {
     upload(given->data(), stream, view);
@@ -91,6 +108,7 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
     if (given != nullptr && given->data().covers_call_bias && base != nullptr) {
       floats.items[0] = request.call_bias;
     } else {
+      if (base != nullptr) view.formula.judged = {floats.count, view.grid, view.rows};
       floats.add(request.call_bias);
       std::rotate(floats.items, floats.items + floats.count - 1, floats.items + floats.count);
     }

@@ -57,7 +57,7 @@ class RowReader {
                                             tally.is_solid()};
     }
     // Without a NaN, entries that are all 0 are those whose extremes are.
-    return ballot(has_nan_) != 0 ||
+    return ballot(has_nan_) != 0 || plan_.formula.judged.count > 0 ||
            (tally.count > 0 && plan_.formula.floats.count > 0 && (top_ != 0 || lowest_ != 0));
   }
 
@@ -73,7 +73,7 @@ class RowReader {
       if (chunk >= plan_.keys) return;
       const Key first = chunk + (lane_index() * 32);
       const Word inside = word_between(0, plan_.keys, first);
-      use(inside == 0 ? 0 : inside & tables_word(plan_.formula, row_, first), first);
+      use(inside == 0 ? 0 : drop_hidden(plan_.formula, row_, first, inside), first);
     }
   }
 
@@ -92,7 +92,8 @@ class RowReader {
         is_shown[turn] = ((shuffle(word, owner + turn) >> lane_index()) & 1U) != 0;
         keys[turn] = first + ((owner + turn - lane_index()) * 32) + lane_index();
       }
-      for (const Tensor& array : plan_.formula.floats) {
+      for (int index = 0; index < plan_.formula.unjudged(); ++index) {
+        const Tensor& array = plan_.formula.floats.items[index];
         const Row entries = array.row(row_.batch, row_.head, row_.query);
         with_float_type(entries.dtype, [&]<class Stored>(Stored) {
           MASKWISE_UNROLLED
@@ -220,7 +221,8 @@ void summarise(const Stream& stream, const Structure& structure, const PlanView&
   };
   // Most GPUs are slow at float64, which only a sum of arrays or a float64 array needs.
   const auto& floats = plan.formula.floats;
-  floats.count > 1 || floats.items[0].dtype == DType::kFloat64 ? start(0.0) : start(0.0F);
+  const bool is_wide = plan.formula.unjudged() > 1 || floats.items[0].dtype == DType::kFloat64;
+  is_wide ? start(0.0) : start(0.0F);
 }
 
 }  // namespace maskwise::detail::gpu

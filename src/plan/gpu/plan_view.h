@@ -73,18 +73,31 @@ struct Listed {
   const double* values;
 };
 
+struct RowSummary;
+
+/// The floats that a plan had before a call's bias was joined to it, and what it found of them.
+struct Judged {
+  int count;  // They are the last of the formula's.
+  RowGrid grid;
+  const RowSummary* rows;
+};
+
 /// What the rows of a plan are made from.
 struct Formula {
   Few<Table, kMostTables> tables;
   Few<Step, 2 * kMostTables> steps;  // None for a formula that shows everything.
   /// Their sum hides the keys where it lies far below the row's largest, and is added to the rest.
   Few<Tensor, kMostFloatArrays> floats;
+  Judged judged;
+
+  /// The floats whose sum the plan's own rows judge.
+  constexpr int unjudged() const { return floats.count - judged.count; }
 };
 
 struct RowSummary {
   Key begin;  // The hull of its keys.
   Key end;
-  double lowest;  // The least sum of `floats` that is shown.
+  double lowest;  // The least sum of the unjudged floats that is shown.
   bool is_solid;
 };
 

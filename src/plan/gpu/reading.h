@@ -115,14 +115,31 @@ MASKWISE_DEVICE Key skip_hidden(const Formula& formula, RowId row, Key key) {
       });
 }
 
-template <class T>
-MASKWISE_DEVICE T sum_of_floats(const Formula& formula, RowId row, Key key) {
-  T sum = 0;
-  MASKWISE_UNROLLED_BY(1)
-  for (const Tensor& array : formula.floats) {
-    if (sum != -kInfinity<T>) sum += array.row(row.batch, row.head, row.query).get<T>(key);
+/// The word of the keys from `first`, less those at which the floats from `begin` to `end` add up
+/// to less than `lowest`.
+MASKWISE_DEVICE Word drop_below(double lowest, const Formula& formula, int begin, int end,
+                                RowId row, Key first, Word word) {
+  if (lowest == -kInfinity<double>) return word;
+  for (Word rest = word; rest != 0; rest &= rest - 1) {
+    const int bit = lowest_bit(rest);
+    double sum = 0;
+    MASKWISE_UNROLLED_BY(1)
+    for (int index = begin; index < end && sum != -kInfinity<double>; ++index) {
+      const Tensor& array = formula.floats.items[index];
+      sum += array.row(row.batch, row.head, row.query).get<double>(first + bit);
+    }
+    if (sum < lowest) word ^= Word{1} << bit;
   }
-  return sum;
+  return word;
+}
+
+/// The word's keys that the tables show, and that no judged float hides.
+MASKWISE_DEVICE Word drop_hidden(const Formula& formula, RowId row, Key first, Word word) {
+  word &= tables_word(formula, row, first);
+  const Judged& judged = formula.judged;
+  if (judged.count == 0) return word;
+  return drop_below(judged.rows[judged.grid.index(row)].lowest, formula, formula.unjudged(),
+                    formula.floats.count, row, first, word);
 }
 
 MASKWISE_DEVICE RowSummary summary_of(const PlanView& plan, RowId row) {
@@ -135,14 +152,8 @@ MASKWISE_DEVICE Word visible_word(const PlanView& plan, RowId row, const RowSumm
   Word word = word_between(summary.begin, summary.end, first);
   if (summary.is_solid || word == 0) return word;
   if (plan.bits != nullptr) return plan.bits[(plan.grid.index(row) * plan.words()) + (first / 32)];
-  word &= tables_word(plan.formula, row, first);
-  if (summary.lowest == -kInfinity<double>) return word;
-  for (Word rest = word; rest != 0; rest &= rest - 1) {
-    const int bit = lowest_bit(rest);
-    if (sum_of_floats<double>(plan.formula, row, first + bit) < summary.lowest)
-      word ^= Word{1} << bit;
-  }
-  return word;
+  word = drop_hidden(plan.formula, row, first, word);
+  return drop_below(summary.lowest, plan.formula, 0, plan.formula.unjudged(), row, first, word);
 }
 
 }  // namespace maskwise::detail::gpu

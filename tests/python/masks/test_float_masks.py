@@ -75,7 +75,7 @@ def call_with_bias(mask, bias, planned):
     ("mask", "bias", "planned", "keys"),
     [
         pytest.param([0, -5000, 0], [0, -5000, 0], False, 2, id="together they hide"),
-        pytest.param([0, -5000, 0], [0, -5000, 0], True, 3, id="a plan is judged alone", marks=CPU),
+        pytest.param([0, -5000, 0], [0, -5000, 0], True, 3, id="a plan is judged alone"),
         pytest.param([0, -1e4, 0], [0, 1e4, 0], False, 3, id="they cancel", marks=CPU),
         pytest.param([0, -1e4, -1e4], [-math.inf, 0, 0], False, 2, id="the bias hides the top"),
     ],
@@ -87,17 +87,15 @@ def test_the_rule_applies_to_the_sum_of_mask_and_bias(mask, bias, planned, keys)
 
 
 @pytest.mark.usefixtures("cuda")
-@pytest.mark.parametrize("planned", [False, True])
-def test_a_gpu_judges_the_sum_with_a_plan_too(planned):
-    assert visible_keys(call_with_bias([0, -5000, 0], [0, -5000, 0], planned)) == 2
-    cancelling = call_with_bias([0, -1e4, 0], [0, 1e4, 0], planned)
+def test_a_gpu_judges_the_sum_too():
+    assert visible_keys(call_with_bias([0, -5000, 0], [0, -5000, 0], planned=False)) == 2
+    cancelling = call_with_bias([0, -1e4, 0], [0, 1e4, 0], planned=False)
     assert visible_keys(cancelling) == 3
     # It adds one array after the other, so the score is rounded beside 1e4.
     wanted = check(replace(cancelling, mask=None, bias=None))["out"]
     assert_close(run(cancelling)["out"], wanted, rtol=0, atol=1e4 * 2**-50)
 
 
-@CPU
 @pytest.mark.parametrize(
     ("mask", "bias", "keys"),
     [([0, -1e4, 0], [0, 1e4, 0], 2), ([0, -1e4, -1e4], [-math.inf, 0, 0], 0)],
