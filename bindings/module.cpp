@@ -13,6 +13,7 @@
 
 #include "casters.h"
 #include "encoder.h"
+#include "leaves.h"
 #include "partition.h"
 #include "runtime.h"
 #include "xla.h"
@@ -80,38 +81,10 @@ void bind_masks(nb::module_& module) {
       .def("__and__", [](const Mask& a, const Mask& b) { return a & b; })
       .def("__or__", [](const Mask& a, const Mask& b) { return a | b; })
       .def("__invert__", [](const Mask& a) { return ~a; });
-  const auto maybe = nb::arg().none();
-  module.def(
-      "window",
-      [](Maybe<std::int64_t> left, Maybe<std::int64_t> right, bool bottom_right) {
-        return window(left, right, bottom_right ? Align::kBottomRight : Align::kTopLeft);
-      },
-      maybe, maybe, nb::arg());
-  module.def("prefix", [](const ConstView& lengths) { return prefix(lengths); });
-  module.def("alibi", [](const ConstView& slopes, bool bottom_right) {
-    return alibi(slopes, bottom_right ? Align::kBottomRight : Align::kTopLeft);
-  });
-  module.def(
-      "padding",
-      [](const ConstView& keys, const Maybe<ConstView>& queries) { return padding(keys, queries); },
-      nb::arg(), maybe);
-  module.def(
-      "documents",
-      [](const ConstView& ids, const Maybe<ConstView>& key_ids) { return documents(ids, key_ids); },
-      nb::arg(), maybe);
-  module.def(
-      "ragged",
-      [](const ConstView& offsets, const Maybe<ConstView>& key_offsets,
-         const Maybe<ConstView>& lengths, const Maybe<ConstView>& key_lengths) {
-        return ragged(offsets, key_offsets, lengths, key_lengths);
-      },
-      nb::arg(), maybe, maybe, maybe);
-  module.def("dense", &dense);
-  module.def("sparse", [](std::vector<std::int64_t> shape, std::vector<ConstView> coordinates,
-                          const ConstView& values) {
-    return sparse({std::move(shape), std::move(coordinates), values});
-  });
-  module.def("select", [](const ConstView& indices) { return select(indices); });
+  module.def("leaf",
+             [](std::string_view name, const LeafNumbers& numbers, const LeafArrays& arrays) {
+               return leaf_kind(name).make(numbers, arrays);
+             });
   module.def("predicate", &python_predicate);
 }
 
@@ -131,6 +104,12 @@ void bind_plans(nb::module_& module) {
 }
 
 void bind_attention(nb::module_& module) {
+  module.def("check", [](const InputFields& inputs, const OptionFields& options) {
+    const auto arguments = from<Inputs>(inputs);
+    Runtime runtime;
+    if (arguments.q.device != kHost) runtime.gpu = Gpu{.device = arguments.q.device};
+    check(arguments, make_options(options, {}, runtime));
+  });
   module.def("forward",
              [](const InputFields& inputs, const MaskOrPlan& mask, const OptionFields& options,
                 const Seed& seed, const Processor& processor, const OutputFields& outputs) {

@@ -1,4 +1,4 @@
-// Builds a mask from the program that python/maskwise/jax/_masks.py writes.
+// Builds a mask from the flat code that write_flat gives, in _masks/expression.py.
 #pragma once
 
 #include <maskwise/mask.h>

@@ -79,6 +79,8 @@ Explanation explanation_of(const Problem& problem, detail::Survey survey) {
 
 }  // namespace
 
+void check(const Inputs& inputs, const Options& options) { detail::check_inputs(inputs, options); }
+
 Plan plan(const Mask& mask, const Shape& shape, const Runtime& runtime) {
   detail::check_shape(shape);
   detail::check_runtime(runtime);

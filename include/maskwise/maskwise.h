@@ -2,6 +2,7 @@
 #pragma once
 
 #include <maskwise/attention.h>
+#include <maskwise/check.h>
 #include <maskwise/encoder.h>
 #include <maskwise/explain.h>
 #include <maskwise/mask.h>

@@ -1,21 +1,11 @@
 """Exact attention in which a mask saves work."""
 
-from ._attention import attention
-from ._explain import Explanation, explain
+from ._attention import attention, plan
+from ._calls.explain import Explanation, explain
+from ._calls.plan import Plan
 from ._mask_types import MaskType, from_mask_type
-from ._masks import (
-    Mask,
-    causal,
-    dense,
-    documents,
-    padding,
-    predicate,
-    prefix,
-    ragged,
-    select,
-    window,
-)
-from ._plan import Plan, plan
+from ._masks.leaves import causal, documents, padding, predicate, prefix, ragged, select, window
+from ._masks.mask import Mask, dense
 
 __version__ = "0.1.0"
 

@@ -1,13 +1,13 @@
-"""The attention function: it reads the plain arguments, and picks the framework's adapter."""
+"""The entry points: they read the plain arguments, and pick the framework's adapter."""
 
 import sys
 from typing import Literal, TypeVar, overload
 
-from . import _numpy
-from ._arrays import Array, is_jax, is_tensor, is_tracer
-from ._masks import Mask, dense
-from ._options import read_options, read_seed
-from ._plan import Plan
+from ._base.arrays import Array, is_jax, is_tensor, is_tracer
+from ._base.options import read_options, read_seed
+from ._calls import numpy
+from ._calls.plan import Plan, make_plan, read_mask
+from ._masks import Mask, arrays_of
 
 ArrayT = TypeVar("ArrayT")
 
@@ -84,15 +84,14 @@ def attention(
         An array of the kind, dtype and layout of ``q``. A query that sees no key gives zeros.
     """
     options = read_options(layout, scale, softcap, dropout)
-    if mask is not None and not isinstance(mask, (Mask, Plan)):
-        mask = dense(mask)
+    mask, bias = read_mask(mask, bias)
     if not is_tensor(q):
-        if _needs_jax((q, k, v), (bias, sinks, seed, *getattr(mask, "_arrays", ()))):
+        if "jax" in sys.modules and _needs_jax((q, k, v), mask, (bias, sinks, seed)):
             from .jax._attend import attend
 
             return attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
         seed = None if seed is None else read_seed(seed)
-        return _numpy.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
+        return numpy.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
     if seed is not None and type(seed) is not int:  # Reading an int would fix it in a graph.
         seed = read_seed(seed)
     import maskwise.torch._attend as adapter
@@ -100,6 +99,24 @@ def attention(
     return adapter.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
 
 
-def _needs_jax(inputs: tuple[Array, ...], others: tuple[Array, ...]) -> bool:
+def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd") -> Plan:
+    """Does the mask's work once, for reuse across layers and steps.
+
+    Only the shapes of ``q`` and ``k`` are read. The plan serves every call with the same batch
+    size, query heads and lengths, whatever its layout, dtype and head size.
+    """
+    if is_tensor(q):
+        import maskwise.torch._planning as adapter
+
+        return adapter.plan(mask, q, k, layout)
+    if is_jax(q) or is_jax(k):
+        from .jax._masks import plan as plan_arrays
+
+        return plan_arrays(mask, q, k, layout)
+    return make_plan(mask, q, k, layout, q)
+
+
+def _needs_jax(inputs: tuple[Array, ...], mask: object, others: tuple[Array, ...]) -> bool:
     """JAX code mixes NumPy arrays in freely, so q alone doesn't tell."""
-    return "jax" in sys.modules and (any(map(is_jax, inputs)) or any(map(is_tracer, others)))
+    others += arrays_of(mask) if isinstance(mask, Mask) else ()
+    return any(map(is_jax, inputs)) or any(map(is_tracer, others))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
-from ._masks import Align, Mask, window
-from ._options import read_integer
+from ._base.options import read_integer
+from ._masks import Mask, window
+from ._masks.expression import names_in
+from ._masks.leaves import Align
 
-_SEQUENCE_STEPS = {"padding", "documents", "ragged", "&"}
+_SEQUENCE_NODES = {"padding", "documents", "ragged", "&"}
 
 
 class MaskType(enum.Enum):
@@ -56,31 +58,29 @@ def from_mask_type(
     """
     kind = MaskType(mask_type)
     _check_sequences(kind, sequences)
-    left, right = (None, None) if window_size is None else read_window_size(window_size)
+    left, right = (-1, -1) if window_size is None else read_window_size(window_size)
+    if min(left, right) < -1:
+        raise ValueError(f"window_size is {window_size}; expected 0 or more, or -1 for no bound.")
     if kind.is_causal():
-        if right:
+        if right > 0:
             raise ValueError(
                 f"window_size is {window_size}, which looks ahead and so contradicts the causal "
                 f"mask type '{kind.value}'. Expected 0 or -1 on the right."
             )
         right = 0
-    if sequences is not None and left is None and right is None:
+    if sequences is not None and left == right == -1:
         return sequences
     align: Align = "bottom_right" if kind.is_bottom_right() else "top_left"
-    band = window(left, right, align)
+    band = window(None if left < 0 else left, None if right < 0 else right, align)
     return band if sequences is None else sequences & band
 
 
-def read_window_size(window_size: Sequence[int]) -> tuple[int | None, int | None]:
-    """Reads a pair in which -1 is unbounded."""
+def read_window_size(window_size: Sequence[int]) -> tuple[int, int]:
     try:
         first, second = window_size
     except (TypeError, ValueError):
         raise TypeError(f"window_size is {window_size!r}; expected (left, right).") from None
-    left, right = read_integer(first, "window_size[0]"), read_integer(second, "window_size[1]")
-    if left < -1 or right < -1:
-        raise ValueError(f"window_size is {window_size}; expected 0 or more, or -1 for no bound.")
-    return None if left == -1 else left, None if right == -1 else right
+    return read_integer(first, "window_size[0]"), read_integer(second, "window_size[1]")
 
 
 def _words(name: str) -> list[str]:
@@ -95,5 +95,5 @@ def _check_sequences(kind: MaskType, sequences: object) -> None:
             raise ValueError(f"mask type '{kind.value}' needs sequences; expected {expected}.")
     elif not isinstance(sequences, Mask):
         raise TypeError(f"sequences is a {type(sequences).__name__}; expected {expected}.")
-    elif not _SEQUENCE_STEPS.issuperset(sequences._steps.split()):
+    elif not names_in(sequences) <= _SEQUENCE_NODES:
         raise ValueError(f"sequences is {sequences}; expected {expected}.")

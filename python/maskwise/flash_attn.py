@@ -1,24 +1,23 @@
 """The functions of flash-attn 2, for PyTorch tensors of any float dtype, on any device we serve.
 
-Masks are bottom-right, and in ``window_size`` ends are included and -1 is unbounded. A query that
-sees no key gives 0, and a log-sum-exp of +inf.
+Masks are bottom-right, and in ``window_size`` ends are included and a negative side is unbounded.
+A query that sees no key gives 0, and a log-sum-exp of +inf.
 """
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from ._frameworks import require
+from ._base.frameworks import require
 
 require("maskwise.flash_attn", "torch", "torch")
 
 import torch
 from torch import Tensor
 
-from ._attention import attention
+from ._attention import attention, plan
 from ._mask_types import read_window_size
-from ._masks import Mask, alibi, ragged, window
-from ._plan import plan
+from ._masks import Bias, Mask, alibi, ragged, window
 
 __all__ = [
     "flash_attn_func",
@@ -47,7 +46,9 @@ def flash_attn_func(
     _check_axes(4, q=q, k=k, v=v)
     slopes = _read_slopes(alibi_slopes, q.shape[0], q.shape[2])
     options = _options(q, dropout_p, softmax_scale, softcap, deterministic, return_attn_probs)
-    results = attention(q, k, v, _mask(causal, window_size, slopes), layout="bshd", **options)
+    results = attention(
+        q, k, v, _band(causal, window_size), bias=_bias(slopes), layout="bshd", **options
+    )
     return _with_lse(*results) if return_attn_probs else results
 
 
@@ -79,12 +80,11 @@ def flash_attn_varlen_func(
     sequences = ragged(cu_seqlens_q, cu_seqlens_k)
     slopes = _read_slopes(alibi_slopes, len(cu_seqlens_q) - 1, q.shape[1])
     options = _options(q, dropout_p, softmax_scale, softcap, deterministic, return_attn_probs)
+    band = _band(causal, window_size)
     if slopes is not None and slopes.dim() == 2 and len(slopes) != 1:
-        masks = [_mask(causal, window_size, row) for row in slopes]
-        results = _one_by_one(q, k, v, cu_seqlens_q, cu_seqlens_k, masks, options)
+        results = _one_by_one(q, k, v, cu_seqlens_q, cu_seqlens_k, band, slopes, options)
     else:
-        mask = sequences & _mask(causal, window_size, slopes)
-        results = attention(q, k, v, mask, layout="thd", **options)
+        results = attention(q, k, v, sequences & band, bias=_bias(slopes), layout="thd", **options)
     return _with_lse(*results) if return_attn_probs else results
 
 
@@ -198,10 +198,13 @@ def _read_slopes(slopes: Tensor | None, batch: int, heads: int) -> Tensor | None
     return slopes.detach()  # They get no gradient in flash-attn either.
 
 
-def _mask(causal: bool, window_size: Sequence[int], slopes: Tensor | None) -> Mask:
-    left, right = read_window_size(window_size)
-    band = window(left, 0 if causal else right, "bottom_right")
-    return band if slopes is None else band & alibi(slopes, "bottom_right")
+def _band(causal: bool, window_size: Sequence[int]) -> Mask:
+    left, right = (None if side < 0 else side for side in read_window_size(window_size))
+    return window(left, 0 if causal else right, "bottom_right")
+
+
+def _bias(slopes: Tensor | None) -> Bias | None:
+    return None if slopes is None else alibi(slopes, "bottom_right")
 
 
 def _options(
@@ -227,18 +230,20 @@ def _one_by_one(
     v: Tensor,
     offsets: Tensor,
     key_offsets: Tensor,
-    masks: Sequence[Mask],
+    band: Mask,
+    slopes: Tensor,
     options: dict[str, Any],
 ) -> Any:
     """The kernels take slopes for each batch row, so sequences with their own are calls apart."""
     cuts, key_cuts = (torch.as_tensor(x).tolist() for x in (offsets, key_offsets))
     plan(ragged(cuts, key_cuts), q, k, layout="thd")  # Checks the offsets.
-    nothing = ~window(None, None)  # For the tokens before the first sequence, and after the last.
-    pieces = zip(
-        _split(q, cuts), _split(k, key_cuts), _split(v, key_cuts), (nothing, *masks, nothing),
-        strict=True,
-    )  # fmt: skip
-    results = [attention(*piece, layout="thd", **options) for piece in pieces]
+    nothing = ~window(None, None), None  # For the tokens before and after all sequences.
+    scores = [nothing, *((band, _bias(row)) for row in slopes), nothing]
+    inputs = zip(_split(q, cuts), _split(k, key_cuts), _split(v, key_cuts), strict=True)
+    results = [
+        attention(*piece, mask, bias=bias, layout="thd", **options)
+        for piece, (mask, bias) in zip(inputs, scores, strict=True)
+    ]
     if not options["return_lse"]:
         return torch.cat(results)
     return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results], 1)

@@ -1,6 +1,6 @@
 """One sequence over many ranks of torch.distributed."""
 
-from .._frameworks import require
+from .._base.frameworks import require
 
 require("maskwise.distributed", "torch", "torch")
 del require

@@ -6,16 +6,16 @@ The kernels check the rest. Ranks have compared their terms by then, so they all
 import torch
 from torch import Tensor
 
-from .._arrays import Array, to_numpy
-from .._options import LAYOUTS, Options, read_options, read_seed, row_shape
+from .._base.arrays import Array
+from .._base.options import LAYOUTS, Options, read_options, read_seed, row_shape
+from ..torch._attend import as_tensor, autocast
 from ..torch._native import Inputs
-from ..torch._traced import to_tensor
 from ._call import token_axis
 from ._indices import Indices
 
 
 def read_tensor(value: Array, argument: str) -> Tensor:
-    tensor = value if isinstance(value, Tensor) else to_tensor(to_numpy(value, argument))
+    tensor = as_tensor(value, argument)
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         raise TypeError(
             f"{argument} is a {type(tensor).__name__} of layout {tensor.layout}; expected an "
@@ -67,7 +67,7 @@ def read_inputs(
         row_shape(read_tensor(x, f"attention: {name}").shape, layout, name)
         advice = f"this rank's share, in layout '{LAYOUTS[layout]}'. See shard()"
         read_axis(x, token_axis(layout), len(share), f"attention: {name}", advice)
-    q, k, v = map(_autocast, operands)
+    q, k, v = autocast(*operands)
     if bias is not None:
         bias = _read_bias(read_tensor(bias, "attention: bias"), share, length)
     if sinks is not None:
@@ -76,14 +76,6 @@ def read_inputs(
         if x is not None and x.device != q.device:
             raise ValueError(f"attention: {name} is on {x.device}; expected q's, {q.device}.")
     return q, k, v, bias, sinks
-
-
-def _autocast(x: Tensor) -> Tensor:
-    kind = x.device.type
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    if is_on and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
 
 
 def _read_bias(bias: Tensor, share: Indices, length: int) -> Tensor:
@@ -115,17 +107,14 @@ def describe(x: Tensor, *token_axes: int) -> str:
 
 def attention_terms(inputs: Inputs, options: Options, seed: int | None) -> dict[str, str]:
     q, k, v, bias, sinks = inputs
-    layout, scale, softcap, dropout = options
-    axis = token_axis(layout)
+    axis = token_axis(options.layout)
     return {
-        "layout": LAYOUTS[layout],
+        **{name: str(value) for name, value in options._asdict().items()},
+        "layout": LAYOUTS[options.layout],
         "q": describe(q, axis),
         "k": describe(k, axis),
         "v": describe(v, axis),
         "bias": "None" if bias is None else describe(bias, bias.dim() - 2),
         "sinks": "None" if sinks is None else describe(sinks),
-        "scale": str(scale),
-        "softcap": str(softcap),
-        "dropout": str(dropout),
-        "seed": str(seed if dropout > 0 else None),
+        "seed": str(seed if options.dropout > 0 else None),
     }

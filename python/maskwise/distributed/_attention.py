@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._options import lse_shape
+from .._base.options import lse_shape
 from ._backward import Upstream, backward
 from ._call import Call
 from ._forward import forward
@@ -22,7 +22,7 @@ class Attention(torch.autograd.Function):
         ctx.call = call
         ctx.save_for_backward(*inputs, out, statistics)
         ctx.set_materialize_grads(False)
-        return out, log_sum_exp(statistics).reshape(lse_shape(out.shape, call.options[0]))
+        return out, log_sum_exp(statistics).reshape(lse_shape(out.shape, call.options.layout))
 
     @staticmethod
     @once_differentiable

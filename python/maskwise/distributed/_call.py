@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .._options import LAYOUTS, Options
+from .._base.options import LAYOUTS, Options
 from ..torch._native import Inputs
 from ._schedule import Piece
 
@@ -19,11 +19,11 @@ class Call:
 
     @property
     def axis(self) -> int:
-        return token_axis(self.options[0])
+        return token_axis(self.options.layout)
 
     def by_rows(self, x: Tensor) -> Tensor:
         """A view with the axes `[B, H, L, D]`, of a tensor in the call's layout."""
-        layout = LAYOUTS[self.options[0]]
+        layout = LAYOUTS[self.options.layout]
         if layout == "thd":
             return x.transpose(0, 1).unsqueeze(0)
         return x.permute([layout.index(axis) for axis in "bhsd"])

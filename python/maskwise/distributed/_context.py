@@ -1,21 +1,21 @@
 """The ContextParallel class."""
 
 from collections.abc import Callable
-from functools import cached_property, wraps
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from functools import cached_property
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from .. import _core
-from .._arrays import Array
+from .._base.arrays import Array
+from .._base.options import read_integer, row_shape
+from .._calls.plan import Plan
 from .._masks import Mask
-from .._options import read_integer, row_shape
-from .._plan import Plan
-from ..torch._traced import draw_seed
+from ..torch._mode import outside_graphs
+from ..torch._ops import draw_seed
 from ._agreement import Proposal, agreement
 from ._arguments import (
     attention_terms,
@@ -34,20 +34,6 @@ from ._report import Report, make_report
 from ._schedule import Schedule
 from ._whole import plan_whole, read_count
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def _outside_graphs(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As torch.compiler.disable, without its import of the compiler, which takes seconds."""
-    disabled = _disable_dynamo(method)
-
-    @wraps(method)
-    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        return (disabled if torch.compiler.is_dynamo_compiling() else method)(*arguments, **options)
-
-    return call
-
 
 class ContextParallel:
     """Spreads one sequence over the ranks of a process group, with equal work for each.
@@ -62,7 +48,7 @@ class ContextParallel:
         batch, heads: Needed only for a `predicate` that reads ``b`` or ``h``.
     """
 
-    @_outside_graphs
+    @outside_graphs
     def __init__(
         self,
         mask: Mask | Plan | Array | None,
@@ -99,7 +85,7 @@ class ContextParallel:
         axis = read_axis(x, dim, self._whole.length, "shard: x", "the whole sequence")
         return self._share.take(x, axis)
 
-    @_outside_graphs
+    @outside_graphs
     def unshard(self, x: Tensor, dim: int) -> Tensor:
         """The whole sequence, on every rank. In backward, all ranks' gradients are summed."""
         self._expect_group("unshard")
@@ -121,7 +107,7 @@ class ContextParallel:
         self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
     ) -> tuple[Tensor, Tensor]: ...
 
-    @_outside_graphs
+    @outside_graphs
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any
     ) -> Any:
@@ -134,12 +120,14 @@ class ContextParallel:
         self._expect_group("attention")
         with agreement(self._group, "attention") as proposal:
             bias, sinks, plain, seed = read_keywords(**options)
-            inputs = read_inputs((q, k, v, bias, sinks), plain[0], self._share, self._whole.length)
-            batch, heads, _ = row_shape(q.shape, plain[0])
+            inputs = read_inputs(
+                (q, k, v, bias, sinks), plain.layout, self._share, self._whole.length
+            )
+            batch, heads, _ = row_shape(q.shape, plain.layout)
             self._whole.check_call(batch, heads)
             pieces = self._schedule.pieces(batch, heads)
             proposal.terms |= self._terms | attention_terms(inputs, plain, seed)
-            if seed is None and plain[3] > 0:
+            if seed is None and plain.dropout > 0:
                 proposal.number = int(draw_seed(inputs[0].device))
         seed = proposal.number if seed is None else seed
         call = Call(pieces, plain, seed, self._meeting("attention", proposal))

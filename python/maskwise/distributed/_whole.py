@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .. import _core
-from .._arrays import Array
-from .._dense import plan_alone
-from .._masks import Mask, as_mask, window
-from .._options import read_integer
-from .._plan import Plan
+from .._base.arrays import Array
+from .._base.options import read_integer
+from .._calls.plan import Plan, refuse_gradients
+from .._masks import Mask, as_mask, map_arrays, window
+from .._masks.alone import plan_alone
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,8 @@ def plan_whole(
         return Whole(mask._native, length, planned[0], planned[:2])
 
     mask = window(None, None) if mask is None else as_mask(mask)
-    if any(getattr(array, "requires_grad", False) for array in mask._arrays):
-        raise ValueError(
-            "ContextParallel: mask holds a float array that requires a gradient, which it can't "
-            "get here. Give it to attention as bias, or detach it."
-        )
-    arrays = tuple(x.cpu() if isinstance(x, Tensor) else x for x in mask._arrays)
-    on_host = Mask(mask._steps, mask._numbers, arrays)
+    refuse_gradients(mask, "ContextParallel")
+    on_host = map_arrays(mask, lambda x: x.cpu() if isinstance(x, Tensor) else x)
     plan, shape = plan_alone(on_host, length, length, batch, heads, "ContextParallel")
     return Whole(plan, length, shape[0], (batch, heads))
 

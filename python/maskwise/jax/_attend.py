@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import is_tensor, is_tracer, to_numpy
+from .._base.arrays import is_tensor, is_tracer, to_numpy
+from .._base.options import LAYOUTS, Options, read_seed, scores_shape
+from .._calls.checks import check_inputs
+from .._calls.plan import Plan
 from .._masks import Mask
-from .._options import LAYOUTS, Options, read_seed
-from .._plan import Plan
 from . import _passes
-from ._checks import check_inputs, check_mask
-from ._masks import split
+from ._masks import as_operand
 from ._passes import Call, Operands
-from ._plans import planned_mask, scores_shape
 
 
 def attend(
@@ -29,32 +28,37 @@ def attend(
     options: Options,
     seed: Any,
     return_lse: bool,
-    shares_dropout: bool = False,
 ) -> Any:
+    operands = gather((q, k, v, bias, sinks), mask, options, seed)
+    return run(Call(options, return_lse), operands)
+
+
+def gather(
+    inputs: tuple[Any, ...],
+    mask: Mask | Plan | None,
+    options: Options,
+    seed: Any,
+    shares_dropout: bool = False,
+) -> Operands:
     """With `shares_dropout`, all batch rows and heads drop the same pairs."""
+    q, k, v, bias, sinks = inputs
     q, k, v = as_array(q, "q"), as_array(k, "k"), as_array(v, "v")
     bias = None if bias is None else as_array(bias, "bias")
     sinks = None if sinks is None else as_array(sinks, "sinks")
-    layout, _, _, dropout = options
-    shape = scores_shape(q, k, layout)
-    if isinstance(mask, Plan):
-        mask = planned_mask(mask, shape)
-    elif mask is not None:
-        check_mask(mask, shape)
-    program, arrays = split(mask, shape)
+    shape = scores_shape(q.shape, k.shape, options.layout)
+    mask = None if mask is None else as_operand(mask, shape)
 
     words = None if seed is None else _seed_words(seed)
     dropping: tuple[Any, Any, Any] = None, None, None
-    if 0 < dropout <= 1:
+    if 0 < options.dropout <= 1:
         if words is None:
             raise ValueError(
-                f"dropout is {dropout} and seed is None, but JAX has no generator to draw from. "
-                "Pass a key, such as jax.random.key(0)."
+                f"dropout is {options.dropout} and seed is None, but JAX has no generator to draw "
+                "from. Pass a key, such as jax.random.key(0)."
             )
         ids = np.zeros if shares_dropout else np.arange
         dropping = words, ids(shape[0], dtype=np.int32), ids(shape[1], dtype=np.int32)
-    operands = Operands(q, k, v, bias, sinks, *dropping, arrays)
-    return _run(Call(program, options, return_lse), operands)
+    return Operands(q, k, v, bias, sinks, *dropping, mask)
 
 
 def as_array(value: Any, argument: str) -> Array:
@@ -70,12 +74,12 @@ def as_array(value: Any, argument: str) -> Array:
 
 
 @partial(jax.jit, static_argnums=0)
-def _run(call: Call, operands: Operands) -> Any:
-    check_inputs(*operands[:5], call.options)
+def run(call: Call, operands: Operands) -> Any:
+    check_inputs(operands[:5], call.options)
     out, lse = _passes.attend(call, _varying_alike(operands))
     if lse is None:
         return out
-    return out, lse[0] if LAYOUTS[call.options[0]] == "thd" else lse
+    return out, lse[0] if LAYOUTS[call.options.layout] == "thd" else lse
 
 
 def _varying_alike(operands: Operands) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from .._base.options import read_options
+from .._calls.plan import Plan
 from .._masks import Mask, causal, dense
-from .._options import read_options
-from .._plan import Plan
-from ._attend import as_array, attend
-from ._nn import fill_empty_rows, join_masks
+from ._attend import as_array, gather
+from ._nn import attend_as_jax, join_masks
 
 
 def flax_attention(
@@ -61,9 +61,9 @@ def flax_attention(
     mask = join_masks(mask, [causal()] * bool(is_causal))
 
     options = read_options("bshd", None, None, 0.0 if deterministic else dropout_rate)
-    out, lse = attend(q, k, v, mask, bias, None, options, dropout_rng, True, broadcast_dropout)
-    filled: Array = fill_empty_rows(out, v, lse.swapaxes(1, 2) == -jnp.inf)
-    return filled.reshape(*batch, *out.shape[1:])
+    operands = gather((q, k, v, bias, None), mask, options, dropout_rng, broadcast_dropout)
+    out: Array = attend_as_jax(options, False, operands, None)[0]
+    return out.reshape(*batch, *out.shape[1:])
 
 
 def _one_batch_axis(array: Array, batch: tuple[int, ...]) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._options import Options
+from .._base.options import Options
 
 
 @dataclass(frozen=True)

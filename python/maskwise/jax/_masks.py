@@ -1,91 +1,86 @@
-"""Splits a Mask into the handler's operands and the static program that reads them."""
+"""Brings masks and plans to JAX arrays, which are all that XLA passes."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import is_tensor
-from .._masks import ARRAY_ARGUMENTS, Mask
-from .._pytrees import refuse_wrapping
-from .._sparse import describe_sparse
-from ._predicates import evaluate
-
-Shape: TypeAlias = tuple[int, int, int, int]
-
-# The axes that the arrays of each leaf broadcast to, in the letters of _kernel.py.
-_AXES = {
-    "prefix": "b",
-    "padding": "b",
-    "documents": "b.",
-    "ragged": "b.",
-    "dense": "bh..",
-    "select": "bh..",
-    "predicate": "bh..",
-    "sparse": ".",
-}
+from .. import _core
+from .._base.arrays import is_tensor, is_tracer, to_numpy
+from .._base.options import Shape, read_layout, scores_shape
+from .._base.threads import OWN_THREADS
+from .._calls.checks import check_mask
+from .._calls.plan import Plan, check_shape
+from .._masks import Mask, as_mask, lower, map_arrays, window
+from .._masks.expression import map_nodes
+from .._masks.pytrees import refuse_wrapping
+from .._masks.sparse import is_sparse, with_entries
+from ._predicates import bits_of, evaluate
 
 
-@dataclass(frozen=True)
-class Program:
-    """As a Mask's. A predicate's array is its bits; a matrix's are rows, columns and values."""
+@jax.tree_util.register_pytree_node_class
+class ArrayPlan(Plan):
+    """Holds a checked mask, in arrays that can't change and with its predicates evaluated."""
 
-    steps: str = ""
-    numbers: tuple[int, ...] = ()
-    axes: tuple[str, ...] = ()
-    """For each array."""
-    biases: tuple[int, ...] = ()
-    """Which arrays are float masks that & joins to the whole."""
+    def __init__(self, mask: Mask, shape: Shape) -> None:
+        self._mask = mask
+        self._shape = shape
 
+    @cached_property
+    def _native(self) -> _core.Plan:  # type: ignore[override]
+        """For `to_dense`, `explain` and NumPy inputs."""
+        native, _held = lower(self._mask, np.empty(0))
+        return _core.plan(native, self._shape, OWN_THREADS)
 
-def steps_with_arrays(mask: Mask) -> Iterator[tuple[str, list[Any]]]:
-    arrays = iter(mask._arrays)
-    for step in mask._steps.split():
-        yield step, [next(arrays) for _ in ARRAY_ARGUMENTS.get(step, ())]
+    def tree_flatten(self) -> tuple[tuple[Mask], Shape]:
+        return (self._mask,), self._shape
 
-
-def to_jax(mask: Mask, shape: Shape) -> Mask:
-    """The same mask, in arrays that can't change, and with its predicates evaluated."""
-    arrays = [_convert(step, x, shape) for step, own in steps_with_arrays(mask) for x in own]
-    return Mask(mask._steps, mask._numbers, tuple(arrays))
+    @classmethod
+    def tree_unflatten(cls, shape: Shape, children: tuple[Mask]) -> "ArrayPlan":
+        return cls(children[0], shape)
 
 
-def split(mask: Mask | None, shape: Shape) -> tuple[Program, tuple[Array | None, ...]]:
-    if mask is None:
-        return Program(), ()
-    own_numbers = iter(mask._numbers)
-    numbers: list[int] = []
-    arrays: list[Any] = []
-    axes: list[str] = []
-    biases: list[list[int]] = []  # A stack, with an entry for each operand of the expression.
-    for step, own in steps_with_arrays(to_jax(mask, shape)):
-        if step in ("&", "|", "~"):
-            joined = biases.pop() + ([] if step == "~" else biases.pop())
-            biases.append(joined if step == "&" else [])
-            continue
-        is_bias = step == "dense" and jnp.issubdtype(own[0].dtype, jnp.floating)
-        biases.append([len(arrays)] if is_bias else [])
-        if step == "window":
-            numbers += [next(own_numbers) for _ in range(3)]
-        elif step == "predicate":
-            own = [own[0].bits]
-        elif step == "sparse":
-            matrix_shape, coordinates, values = describe_sparse(own[0])
-            numbers += matrix_shape
-            own = [_as_array(descriptor[-1]) for descriptor in (*coordinates, values)]
-        arrays += own
-        axes += [_AXES[step] for _ in own]
-    return Program(mask._steps, tuple(numbers), tuple(axes), tuple(biases[0])), tuple(arrays)
+def plan(mask: Any, q: Any, k: Any, layout: str) -> Plan:
+    shape = scores_shape(np.shape(q), np.shape(k), read_layout(layout))
+    return ArrayPlan(_settled(window(None, None) if mask is None else mask, shape), shape)
 
 
-def _convert(step: str, array: Any, shape: Shape) -> Any:
-    if step == "predicate":
+def as_operand(mask: Mask | Plan, shape: Shape) -> Mask:
+    """As the handler reads it: a predicate holds its bits, and a sparse matrix its entries."""
+    in_entries = map_nodes(_settled(mask, shape), with_entries)
+    return map_arrays(in_entries, lambda x: bits_of(x) if callable(x) else _as_array(x))
+
+
+def _settled(mask: Any, shape: Shape) -> Mask:
+    if isinstance(mask, ArrayPlan):
+        check_shape(mask, shape)
+        return mask._mask
+    if isinstance(mask, Plan):
+        raise TypeError(
+            "mask is a Plan for NumPy or PyTorch inputs, which XLA can't read. Make it from the "
+            "JAX arrays, or pass its Mask."
+        )
+    checked = as_mask(mask)
+    check_mask(checked, shape, _is_on_host)  # The handler clamps the indices that this can't read.
+    return map_arrays(checked, partial(_settle, shape=shape))
+
+
+def _is_on_host(array: Any) -> bool:
+    if not isinstance(array, Array):
+        return True
+    if is_tracer(array) or not array.is_fully_addressable:
+        return False
+    return all(device.platform == "cpu" for device in array.devices())
+
+
+def _settle(array: Any, shape: Shape) -> Any:
+    if callable(array):
         return evaluate(array, shape)
-    if step != "sparse":
-        return None if array is None else _as_array(array)
+    if not is_sparse(array):
+        return _as_array(array)
     if is_tensor(array) or array.ndim != 2:
         raise TypeError(
             f"mask is a sparse {type(array).__name__} of shape {tuple(array.shape)}; with JAX "
@@ -97,6 +92,6 @@ def _convert(step: str, array: Any, shape: Shape) -> Any:
 def _as_array(array: Any) -> Array:
     if isinstance(array, Array):
         return array
-    array = np.asarray(array)
+    array = to_numpy(array, "mask")
     refuse_wrapping(array)
     return jnp.array(array)  # A copy, since the call may run after the original has changed.

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._arrays import is_tracer
+from .._base.arrays import is_tracer
+from .._base.options import Options, read_integer, read_options
+from .._calls.plan import Plan
 from .._masks import Mask, causal, dense, padding, window
-from .._options import read_integer, read_options
-from .._plan import Plan
-from ._attend import as_array, attend
+from ._attend import as_array, gather, run
+from ._passes import Call, Operands
 
 
 def dot_product_attention(
@@ -62,27 +63,32 @@ def dot_product_attention(
     if query_lengths is not None or key_lengths is not None:
         parts.append(padding([k.shape[1]] if key_lengths is None else key_lengths, query_lengths))
     options = read_options("bshd", scale, None, dropout_rate)
-    out, lse = attend(q, k, v, join_masks(mask, parts), bias, None, options, dropout_rng, True)
+    operands = gather((q, k, v, bias, None), join_masks(mask, parts), options, dropout_rng)
+    out, residual = attend_as_jax(options, return_residual, operands, query_lengths)
+    out = out.reshape(*query.shape[:-1], v.shape[-1])
+    return (out, residual.reshape(query.shape[:-1])) if return_residual else out
 
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def attend_as_jax(
+    options: Options, with_residual: bool, operands: Operands, query_lengths: Array | None
+) -> tuple[Array, Array | None]:
+    """JAX and Flax hide a pair by a finite score, so a row with no other weighs all keys alike.
+
+    The -inf that marks such a row stays inside this one program, or jax.debug_infs would raise.
+    """
+    q, v = operands.q, operands.v
+    out, lse = run(Call(options, True), operands)
     lse = jax.lax.stop_gradient(lse).swapaxes(1, 2)
     is_empty = lse == -jnp.inf
     if query_lengths is not None:
         is_empty &= (jnp.arange(q.shape[1])[None] < query_lengths[:, None])[:, :, None]
-    out = fill_empty_rows(out, v, is_empty).reshape(*query.shape[:-1], v.shape[-1])
-    if not return_residual:
-        return out
+    if v.size > 0:
+        mean = v.mean(1, keepdims=True)[:, :, :, None]
+        grouped = out.reshape(*out.shape[:2], v.shape[2], out.shape[2] // v.shape[2], out.shape[3])
+        out = jnp.where(is_empty.reshape(*grouped.shape[:-1], 1), mean, grouped).reshape(out.shape)
     hidden_score = -0.7 * float(jnp.finfo(jnp.float32).max)  # What jax.nn gives a hidden pair.
-    return out, jnp.maximum(lse, hidden_score).astype(q.dtype).reshape(query.shape[:-1])
-
-
-@jax.jit
-def fill_empty_rows(out: Array, v: Array, is_empty: Array) -> Array:
-    """JAX and Flax hide a pair by a finite score, so a row with no other weighs all keys alike."""
-    if v.size == 0:
-        return out
-    mean = v.mean(1, keepdims=True)[:, :, :, None]
-    grouped = out.reshape(*out.shape[:2], v.shape[2], out.shape[2] // v.shape[2], out.shape[3])
-    return jnp.where(is_empty.reshape(*grouped.shape[:-1], 1), mean, grouped).reshape(out.shape)
+    return out, jnp.maximum(lse, hidden_score).astype(q.dtype) if with_residual else None
 
 
 def _batched(value: ArrayLike, argument: str) -> Array:

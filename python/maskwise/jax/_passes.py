@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -12,10 +13,16 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from .._options import LAYOUTS, Options
+from .._base.options import LAYOUTS, Options
+from .._masks import Mask, arrays_of
+from .._masks.expression import axes_of, split_biases, with_arrays, write_flat
 from ._kernel import Kernel, label
-from ._masks import Program
 from ._sharding import partitioned
+
+_REFUSAL = (
+    "mask holds a float array that needs a gradient where it can't get one, under {}. Join it to "
+    "the whole mask by &, pass it as bias, or use jax.lax.stop_gradient."
+)
 
 
 class Operands(NamedTuple):
@@ -28,20 +35,19 @@ class Operands(NamedTuple):
     # What dropout knows each batch row and head by. Sharded with q, they tell a device its place.
     batch_ids: Array | None
     head_ids: Array | None
-    arrays: tuple[Array | None, ...]
+    mask: Mask | None
 
 
 @dataclass(frozen=True)
 class Call:
     """All that is static."""
 
-    mask: Program
     options: Options
     return_lse: bool
 
     def letters(self, heads: str, tokens: str, size: str) -> str:
         names = {"h": heads, "s": tokens, "t": tokens, "d": size, "b": "b"}
-        return "".join(names[letter] for letter in LAYOUTS[self.options[0]])
+        return "".join(names[letter] for letter in LAYOUTS[self.options.layout])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -82,17 +88,19 @@ def _run(
     target: str, call: Call, operands: Operands, more: Sequence[Any], results: Sequence[Any]
 ) -> list[Any]:
     inputs = (call.letters(*axes) for axes in ("hid", "gjd", "gje"))
-    letters = (*inputs, "bhij", "h", ".", "b", "h", *call.mask.axes)
-    named = [*zip(letters, (*operands[:-1], *operands.arrays), strict=True), *more]
+    mask = operands.mask
+    steps, numbers, arrays = ("", (), ()) if mask is None else write_flat(mask)
+    letters = (*inputs, "bhij", "h", ".", "b", "h", *([] if mask is None else axes_of(mask)))
+    named = [*zip(letters, (*operands[:-1], *arrays), strict=True), *more]
     labels = tuple(None if x is None else label(axes, x.shape) for axes, x in named)
     known = {"2", *"".join(filter(None, labels))}
     labelled = tuple(
         result and ("".join(x if x in known else "1" for x in result[0]), result[1])
         for result in results
     )
-    kernel = Kernel(target, labels, labelled, call.mask.steps, call.mask.numbers, call.options)
-    arrays = iter(_once_differentiable(kernel, *(x for _, x in named if x is not None)))
-    return [result and next(arrays) for result in results]
+    kernel = Kernel(target, labels, labelled, steps, numbers, call.options)
+    found = iter(_once_differentiable(kernel, *(x for _, x in named if x is not None)))
+    return [result and next(found) for result in results]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -121,50 +129,52 @@ def _mappable(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
     return list(call(*operands))
 
 
-class _Saved(NamedTuple):
-    """`learned` has the operands' structure, with () for those that need a gradient, else None."""
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Learned:
+    bias: bool
+    sinks: bool
+    arrays: tuple[int, ...]
+    """Places among the mask's arrays."""
 
-    operands: Operands
-    learned: Operands
-    out: Array
-    statistics: Array
 
+def _attend_and_save(call: Call, primals: Any) -> tuple[tuple[Array, Array | None], Any]:
+    def is_learned(primal: Any) -> bool:
+        return primal is not None and primal.perturbed
 
-def _attend_and_save(call: Call, primals: Any) -> tuple[tuple[Array, Array | None], _Saved]:
+    places: list[int] = []
+    if primals.mask is not None:
+        numbered = [i if is_learned(x) else None for i, x in enumerate(arrays_of(primals.mask))]
+        mask = with_arrays(primals.mask, numbered)
+        _, places = split_biases(mask, lambda place: place is not None, _REFUSAL)
+    learned = _Learned(is_learned(primals.bias), is_learned(primals.sinks), tuple(places))
     operands = custom_vjp_primal_tree_values(primals)
-    learned = jax.tree.map(lambda primal: () if primal.perturbed else None, primals)
-    for index, flag in enumerate(learned.arrays):
-        if flag is not None and index not in call.mask.biases:
-            raise ValueError(
-                "mask holds a float array that needs a gradient where it can't get one. Join it "
-                "to the whole mask by &, pass it as bias, or use jax.lax.stop_gradient."
-            )
     out, lse, statistics = _forward(call, operands)
-    return (out, lse), _Saved(operands, learned, out, statistics)
+    return (out, lse), (operands, learned, out, statistics)
 
 
-def _gradients(call: Call, saved: _Saved, cotangents: Any) -> tuple[Any]:
+def _gradients(call: Call, saved: Any, cotangents: Any) -> tuple[Any]:
     operands, learned, out, statistics = saved
     out_gradient, lse_gradient = (None if type(x) is SymbolicZero else x for x in cotangents)
     if out_gradient is None:
         out_gradient = jnp.zeros_like(out)
     upstream = (out, statistics, out_gradient, lse_gradient)
-    for_bias, for_sinks = learned.bias is not None, learned.sinks is not None
-    gradients = _backward(call, operands, upstream, for_bias, for_sinks)
+    gradients = _backward(call, operands, upstream, learned.bias, learned.sinks)
 
     # A float mask means what the bias does, so it gets its gradient by trading places with it.
-    array_gradients: list[Array | None] = [None] * len(operands.arrays)
-    for index in call.mask.biases:
-        if learned.arrays[index] is not None:
-            arrays = list(operands.arrays)
-            array = arrays[index]
-            stand_in = jnp.zeros_like(out, shape=()) if operands.bias is None else operands.bias
-            arrays[index] = stand_in
-            traded = operands._replace(bias=array, arrays=tuple(arrays))
-            gradient = _backward(call, traded, upstream, True, False)[3]
-            array_gradients[index] = _fit(gradient, array)
-    fitted: list[Any] = list(map(_fit, gradients, operands))
-    return (Operands(*fitted[:5], *(None,) * 3, tuple(array_gradients)),)  # type: ignore[call-arg]
+    def by_trading(place: int) -> Array | None:
+        arrays = list(arrays_of(operands.mask))
+        stand_in = jnp.zeros_like(out, shape=()) if operands.bias is None else operands.bias
+        array, arrays[place] = arrays[place], stand_in
+        traded = operands._replace(bias=array, mask=with_arrays(operands.mask, arrays))
+        return _fit(_backward(call, traded, upstream, True, False)[3], array)
+
+    mask = None
+    if learned.arrays:
+        mask = with_arrays(
+            operands.mask, (by_trading(i) if i in learned.arrays else None for i in count())
+        )
+    return (Operands._make([*map(_fit, gradients, operands), None, None, None, mask]),)
 
 
 def _fit(gradient: Array | None, like: Any) -> Array | None:

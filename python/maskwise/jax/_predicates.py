@@ -1,35 +1,39 @@
 """Evaluates a predicate inside the traced program, a strip of queries at a time, into bits."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
-from .._predicates import USAGE, Predicate, not_boolean
+from .._base.options import Shape
+from .._masks.predicates import USAGE, Predicate, not_boolean
 
 STRIP_PAIRS = 2**20
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Answers:
-    """A predicate that has been evaluated. Key j is bit j % 8 of byte j // 8."""
+def _look_up(bits: Array, b: Any, h: Any, i: Any, j: Any) -> Any:
+    """`bits` is [B, H, Lq, bytes], with size 1 where the predicate ignores an index.
 
-    bits: Array
-    """[B, H, Lq, bytes], with size 1 along the first three where the predicate ignores an index."""
-
-    def __call__(self, b: Any, h: Any, i: Any, j: Any) -> Any:
-        row = (0 if size == 1 else x for x, size in zip((b, h, i), self.bits.shape, strict=False))
-        return np.asarray(self.bits)[(*row, j // 8)] >> j % 8 & 1 == 1
+    Key j is bit j % 8 of byte j // 8.
+    """
+    row = (0 if size == 1 else x for x, size in zip((b, h, i), bits.shape, strict=False))
+    return np.asarray(bits)[(*row, j // 8)] >> j % 8 & 1 == 1
 
 
-def evaluate(predicate: Predicate, shape: tuple[int, int, int, int]) -> Answers:
-    """As in FlexAttention, the predicate sees scalars, and vmap makes it work on many."""
-    if isinstance(predicate, Answers):
+def bits_of(evaluated: Any) -> Any:
+    return evaluated.args[0]
+
+
+def evaluate(predicate: Predicate, shape: Shape) -> Predicate:
+    """Returns a predicate that looks its answers up, and whose bits are a pytree's leaf.
+
+    As in FlexAttention, the predicate sees scalars, and vmap makes it work on many.
+    """
+    if getattr(predicate, "func", None) is _look_up:
         return predicate
 
     def for_one_pair(*pair: Array) -> Array:
@@ -40,7 +44,7 @@ def evaluate(predicate: Predicate, shape: tuple[int, int, int, int]) -> Answers:
     sizes = [n if id(x) in read else 1 for x, n in zip(program.invars, shape, strict=True)]
     batch, heads, queries, keys = *sizes[:3], shape[3]
     if 0 in shape:
-        return Answers(jnp.zeros((1, 1, 1, math.ceil(keys / 8)), jnp.uint8))
+        return Partial(_look_up, jnp.zeros((1, 1, 1, math.ceil(keys / 8)), jnp.uint8))
 
     mapped = for_one_pair
     for axis in (3, 1, 0):
@@ -52,7 +56,7 @@ def evaluate(predicate: Predicate, shape: tuple[int, int, int, int]) -> Answers:
 
     strip = min(queries, max(1, STRIP_PAIRS // (batch * heads * keys)))
     bits = jax.lax.map(for_one_query, _indices(queries), batch_size=strip)
-    return Answers(jnp.moveaxis(bits, 0, 2))
+    return Partial(_look_up, jnp.moveaxis(bits, 0, 2))
 
 
 def _indices(count: int) -> Array:

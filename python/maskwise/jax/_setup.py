@@ -1,9 +1,9 @@
 """Checks that JAX and the handlers are there, and introduces them to each other."""
 
 from .. import _core
-from .._frameworks import require
-from .._masks import Mask
-from .._pytrees import register_pytree
+from .._base.frameworks import require
+from .._masks import Bias, Mask
+from .._masks.pytrees import register_pytree
 
 require("maskwise.jax", "jax", "jax")
 
@@ -18,3 +18,4 @@ if not hasattr(_core, "xla_handlers"):
 for _name, _platform, _handler in _core.xla_handlers():
     jax.ffi.register_ffi_target(_name, _handler, _platform)
 register_pytree(Mask)
+register_pytree(Bias)

@@ -1,6 +1,6 @@
 """Drop-in replacements for PyTorch's attention."""
 
-from .._frameworks import require
+from .._base.frameworks import require
 
 require("maskwise", "torch", "torch")
 del require

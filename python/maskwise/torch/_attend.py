@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import Array, to_numpy
-from .._masks import Mask
-from .._options import Options
-from .._plan import Plan
-from . import _eager, _planning, _traced
+from .._base import torch_private
+from .._base.arrays import Array, to_numpy
+from .._base.options import LAYOUTS, Options, scores_shape
+from .._calls.checks import check_inputs, check_mask
+from .._calls.plan import Plan, check_shape
+from .._masks import Mask, arrays_of
+from .._masks.expression import is_opaque
+from . import _eager, _ops, _planning
 from ._mode import PLAIN_TYPES, is_eager
+from ._native import Inputs
 
 
 def attend(
@@ -30,7 +34,7 @@ def attend(
         and bias is None
         and sinks is None
         and is_eager()
-        and not (q.is_meta or torch._C._is_any_autocast_enabled())
+        and not (q.is_meta or torch_private.is_any_autocast_enabled())
     ):
         return _eager.attend((q, k, v, None, None), mask, options, seed, return_lse)
     if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
@@ -39,28 +43,57 @@ def attend(
             "expected one kind of array."
         )
     if bias is not None and not isinstance(bias, Tensor):
-        bias = _to_tensor(bias, "bias").to(q.device)
+        bias = as_tensor(bias, "bias").to(q.device)
     if sinks is not None and not isinstance(sinks, Tensor):
-        sinks = _to_tensor(sinks, "sinks").to(q.device)
-    if (q.is_cpu or q.is_cuda) and torch.is_autocast_enabled(q.device.type):
-        dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
-    inputs = (q, k, v, bias, sinks)
+        sinks = as_tensor(sinks, "sinks").to(q.device)
+    inputs = (*autocast(q, k, v), bias, sinks)
     if is_eager() and PLAIN_TYPES.issuperset(map(type, inputs)) and not q.is_meta:
         return _eager.attend(inputs, mask, options, seed, return_lse)
-    return _traced.attend(inputs, mask, options, seed, return_lse)
+    return _by_operator(inputs, mask, options, seed, return_lse)
 
 
-def plan(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
-    return (_planning.plan if is_eager() else _planning.plan_untraced)(mask, q, k, layout)
+def _by_operator(
+    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | None, return_lse: bool
+) -> Any:
+    """For compilers, tracers and function transforms."""
+    q, k, v, bias, sinks = inputs
+    if q.is_nested or k.is_nested or v.is_nested:
+        raise TypeError(
+            "q, k or v is a nested tensor; expected strided ones. Pass their values() with a "
+            "ragged mask, or call maskwise.torch.scaled_dot_product_attention."
+        )
+    if isinstance(mask, Mask) and is_opaque(mask):
+        mask, bias = _planning.plan_with_bias(mask, bias, q, k, LAYOUTS[options.layout])
+    if not torch.compiler.is_dynamo_compiling() and (q.is_meta or type(q) not in PLAIN_TYPES):
+        _check_without_values(inputs, mask, options)
+    call = _ops.write_call((q, k, v, bias, sinks), mask, options, seed)
+    out, lse, _ = _ops.operators_for(call)[0](*call)
+    return (out, lse) if return_lse else out
 
 
-def _to_tensor(value: Array, argument: str) -> Tensor:
-    compiling = torch.compiler.is_dynamo_compiling()
-    return _traced.to_tensor(value if compiling else to_numpy(value, argument))
+def _check_without_values(inputs: Inputs, mask: Mask | Plan | None, options: Options) -> None:
+    """Meta and fake tensors never reach the library. Symbolic sizes wait for the graph to run."""
+    arrays = arrays_of(mask) if isinstance(mask, Mask) else ()
+    if any(type(n) is not int for x in (*inputs, *arrays) if x is not None for n in x.shape):
+        return
+    check_inputs(inputs, options)
+    shape = scores_shape(inputs[0].shape, inputs[1].shape, options.layout)
+    if isinstance(mask, Plan):
+        check_shape(mask, shape)
+    elif mask is not None and arrays:
+        check_mask(mask, shape, lambda x: not isinstance(x, Tensor))
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(dtype)
-    return tensor
+def as_tensor(value: Array, argument: str) -> Tensor:
+    is_readable = isinstance(value, Tensor) or torch.compiler.is_dynamo_compiling()
+    return _ops.to_tensor(value if is_readable else to_numpy(value, argument))
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if not ((q.is_cpu or q.is_cuda) and torch.is_autocast_enabled(q.device.type)):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(q.device.type)
+    q, k, v = (
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v)
+    )
+    return q, k, v

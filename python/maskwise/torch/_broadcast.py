@@ -7,9 +7,9 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from .._masks import Mask
-from .._options import Options
-from .._plan import Plan
+from .._base.options import Options
+from .._calls.plan import Plan
+from .._masks import Mask, arrays_of, dense
 from ._attend import attend
 
 
@@ -55,7 +55,7 @@ def _attend(
     options: Options,
 ) -> Tensor:
     if array is not None:
-        leaf = Mask("dense", (), (array,))
+        leaf = dense(array)
         mask = leaf if mask is None else mask & leaf
     return attend(q, k, v, mask, None, None, options, None, False)  # type: ignore[no-any-return]
 
@@ -74,7 +74,7 @@ def _attend_batches(
     batch = q.shape[:-3]
     # Where merging the batch axes would copy an operand, walk along the first of them instead. That
     # is not open to a mask that numbers the batch rows.
-    counts_rows = isinstance(mask, Plan) or (mask is not None and len(mask._arrays) > 0)
+    counts_rows = isinstance(mask, Plan) or (mask is not None and len(arrays_of(mask)) > 0)
     operands = [q, k, v] if array is None else [q, k, v, array]
     if counts_rows or 0 in batch or all(_merges_freely(x, batch) for x in operands):
         q, k, v, *rest = [_merge(x, batch) for x in operands]

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._masks import Mask
-from .._options import LAYOUTS, Options, row_shape
-from .._plan import Plan, lower_argument, make_plan
-from . import _native, _ops, _traced, _transforms
-from ._learned_masks import is_learned, move_to_bias
+from .._base import torch_private
+from .._base.options import LAYOUTS, Options, scores_shape
+from .._calls.plan import Plan, lower_argument, make_plan
+from .._masks import Mask, arrays_of
+from .._masks.expression import needs_gradient
+from . import _native, _ops, _transforms
+from ._learned_masks import move_to_bias
 from ._mode import is_eager
 
 
@@ -24,10 +26,10 @@ def attend(
     seed: int | Tensor = 0
     if given_seed is not None:
         seed = given_seed % 2**64
-    elif options[3] > 0:
-        seed = _traced.draw_seed(inputs[0].device)
+    elif options.dropout > 0:
+        seed = _ops.draw_seed(inputs[0].device)
     if torch.is_grad_enabled():
-        if isinstance(mask, Mask) and mask._arrays and is_learned(mask):
+        if isinstance(mask, Mask) and needs_gradient(mask):
             mask, bias = move_to_bias(mask, inputs[3])
             inputs = (*inputs[:3], bias, inputs[4])
         for tensor in inputs:
@@ -53,12 +55,12 @@ class _Attention(torch.autograd.Function):
         inputs = (q, k, v, bias, sinks)
         # Backward reads float masks where they lie. Those whose changes nothing counts are copied.
         ctx.versions = ()
-        if isinstance(mask, Mask) and mask._arrays:
-            floats: list[Any] = list(filter(_is_float, mask._arrays))
+        if isinstance(mask, Mask) and (arrays := arrays_of(mask)):
+            floats: list[Any] = list(filter(_is_float, arrays))
             if all(isinstance(x, Tensor) and not x.is_inference() for x in floats):
-                ctx.versions = [(x, x._version) for x in floats]
+                ctx.versions = [(x, torch_private.version(x)) for x in floats]
             else:
-                mask = make_plan(mask, q, k, LAYOUTS[ctx.options[0]], q)
+                mask = make_plan(mask, q, k, LAYOUTS[ctx.options.layout], q)
         native, ctx.held = lower_argument(mask, q)
         out, lse, statistics, ctx.plan = _native.forward(
             inputs, native, ctx.options, ctx.seed, return_lse, True
@@ -74,7 +76,7 @@ class _Attention(torch.autograd.Function):
         q, k, v, bias, sinks, out, statistics = ctx.saved_tensors
         inputs = (q, k, v, bias, sinks)
         for array, version in ctx.versions:
-            if array._version != version:
+            if torch_private.version(array) != version:
                 raise RuntimeError(
                     f"mask, a float tensor of shape {tuple(array.shape)}, has been modified by an "
                     "inplace operation since the forward pass, and backward reads it again. "
@@ -88,15 +90,14 @@ class _Attention(torch.autograd.Function):
         if is_plain and is_eager() and not torch.is_grad_enabled():
             return *_native.backward(inputs, ctx.plan, ctx.options, ctx.seed, *upstream), None
         # The operator can be mapped and traced, and leaves a node that refuses a second derivative.
-        layout = ctx.options[0]
-        plan = Plan(ctx.plan, (*row_shape(q.shape, layout), row_shape(k.shape, layout)[2]))
-        call = _ops.Call(*_traced.arguments(inputs, plan, ctx.options, ctx.seed))
+        plan = Plan(ctx.plan, scores_shape(q.shape, k.shape, ctx.options.layout))
+        call = _ops.write_call(inputs, plan, ctx.options, ctx.seed)
         return *_transforms.gradients(call, *upstream), None
 
 
 def _is_plain(gradient: Tensor) -> bool:
     """Autograd's is_grads_batched maps by an older vmap, which shows only in its tensors."""
-    return type(gradient) is Tensor and not torch._C._functorch.is_legacy_batchedtensor(gradient)
+    return type(gradient) is Tensor and not torch_private.is_legacy_batched(gradient)
 
 
 def _is_float(array: object) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base import torch_private
+from .._base.options import Options
+from .._calls.plan import Plan
 from .._masks import Mask, ragged
-from .._options import Options
-from .._plan import Plan
 from ._broadcast import attend_any_rank
 
 
@@ -34,7 +35,7 @@ def attend_jagged(
     _expect_same_layout(k, v, "key and value")
     out = attend_any_rank(q.values(), k.values(), v.values(), mask, array, options, grouped)
     return torch.nested.nested_tensor_from_jagged(
-        out, q.offsets(), q.lengths(), axis, q._maybe_min_seqlen, q._maybe_max_seqlen
+        out, q.offsets(), q.lengths(), axis, *torch_private.jagged_length_bounds(q)
     )
 
 
@@ -44,9 +45,10 @@ def _jagged_axis(q: Any, k: Any, v: Any) -> int:
             f"query, key and value have layouts {q.layout}, {k.layout} and {v.layout}; with "
             "nested tensors, expected torch.jagged for all three. Build them with that layout."
         )
-    axis: int = q._ragged_idx
+    axis = torch_private.jagged_axis(q)
     if axis == q.dim() - 1 or any(
-        x.dim() != q.dim() or x._ragged_idx != axis or x.size(0) != q.size(0) for x in (k, v)
+        x.dim() != q.dim() or torch_private.jagged_axis(x) != axis or x.size(0) != q.size(0)
+        for x in (k, v)
     ):
         raise ValueError(
             f"query, key and value have shapes {tuple(q.shape)}, {tuple(k.shape)} and "
@@ -63,6 +65,6 @@ def _expect_same_layout(a: Any, b: Any, names: str) -> None:
         if first is None or second is None:
             raise ValueError(message)
         if torch.compiler.is_compiling():
-            torch._assert_async((first == second).all(), message)
+            torch_private.assert_async((first == second).all(), message)
         elif not torch.equal(first, second):
             raise ValueError(message)

@@ -3,54 +3,21 @@
 import torch
 from torch import Tensor
 
-from .._masks import ARRAY_ARGUMENTS, Mask
+from .._masks import Mask
+from .._masks.expression import split_biases
 
-
-def is_learned(mask: Mask) -> bool:
-    for array in mask._arrays:
-        if getattr(array, "requires_grad", False):
-            return torch.is_grad_enabled()
-    return False
+_REFUSAL = (
+    "mask holds a float array that requires a gradient under {}, where it can't get one. Join it "
+    "to the whole mask by &, pass it as bias, or detach it."
+)
 
 
 def move_to_bias(mask: Mask, bias: Tensor | None) -> tuple[Mask | None, Tensor | None]:
-    """Joined by ``&``, a float mask means what a bias does. Returns what is left, and the sum."""
-    rest, learned = _split(mask)
+    """Returns what is left of the mask, and the sum."""
+    rest, learned = split_biases(mask, lambda x: getattr(x, "requires_grad", False), _REFUSAL)
     for array in learned:
         bias = array if bias is None else _add(bias, array)
     return rest, bias
-
-
-def _split(mask: Mask) -> tuple[Mask | None, list[Tensor]]:
-    arrays = iter(mask._arrays)
-    kept = []
-    stack: list[tuple[str, list[Tensor]]] = []  # Each operand's other steps, and learned arrays.
-    for step in mask._steps.split():
-        if step in ("&", "|", "~"):
-            operands = [stack.pop() for _ in range(1 if step == "~" else 2)][::-1]
-            learned = [array for _, found in operands for array in found]
-            if learned and step != "&":
-                raise ValueError(
-                    f"mask holds a float array that requires a gradient under {step}, where it "
-                    "can't get one. Join it to the whole mask by &, pass it as bias, or detach it."
-                )
-            parts = [steps for steps, _ in operands if steps]
-            if len(parts) == len(operands):
-                parts.append(step)
-            stack.append((" ".join(parts), learned))
-            continue
-        count = len(ARRAY_ARGUMENTS[step]) if step in ARRAY_ARGUMENTS else 1
-        own = [next(arrays) for _ in range(count)]
-        learned = [array for array in own if isinstance(array, Tensor) and array.requires_grad]
-        if learned and step != "dense":
-            raise ValueError(
-                f"mask holds a {step} array that requires a gradient, which only a strided array "
-                "can get. Pass its to_dense(), or detach it."
-            )
-        stack.append(("" if learned else step, learned))
-        kept += [] if learned else own
-    steps, learned = stack[0]
-    return Mask(steps, mask._numbers, tuple(kept)) if steps else None, learned
 
 
 def _add(bias: Tensor, array: Tensor) -> Tensor:

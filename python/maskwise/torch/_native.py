@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .._arrays import Descriptor, describe_tensor
-from .._options import LAYOUTS, Options, lse_shape, row_shape
-from .._threads import torch_processor
+from .._base.arrays import Descriptor, describe_inputs, describe_tensor
+from .._base.options import LAYOUTS, Options, lse_shape, row_shape
+from .._base.threads import torch_processor
+from .._calls.checks import LARGE
 
 Inputs: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 """q, k, v, bias and sinks; or their gradients."""
@@ -23,15 +24,17 @@ def forward(
     with_statistics: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, _core.Plan]:
     """Returns the output, the log-sum-exp, the statistics that backward needs, and the plan."""
-    described = _describe(inputs)
+    described = describe_inputs(inputs, describe_tensor)
     q = inputs[0]
     _, code, shape, _, _ = described[0]
-    if shape == described[2][2] and len(shape) == 4 and options[0] == 0:  # Spares microseconds.
+    if q.numel() + inputs[2].numel() > LARGE:
+        _core.check(described, options)
+    if shape == described[2][2] and len(shape) == 4 and options.layout == 0:  # Spares microseconds.
         out = torch.empty_like(q)
         lse = _empty_sums(q, shape[:3]) if with_lse else None
         statistics = _empty_sums(q, (shape[0], shape[1], shape[2], 2)) if with_statistics else None
     else:
-        out, lse, statistics = empty_results(inputs, options[0], with_lse, with_statistics)
+        out, lse, statistics = empty_results(inputs, options.layout, with_lse, with_statistics)
         shape = out.shape
     outputs = (
         (out.data_ptr(), code, shape, out.stride(), out),
@@ -55,7 +58,7 @@ def backward(
     for_sinks: bool,
 ) -> Inputs:
     """Returns each gradient in its input's shape and dtype."""
-    q, k, v, _, _ = described = _describe(inputs)
+    q, k, v, _, _ = described = describe_inputs(inputs, describe_tensor)
     upstream = (
         describe_tensor(out, "out"),
         describe_tensor(statistics, "statistics"),
@@ -64,12 +67,12 @@ def backward(
     )
     call = described, mask, options, _read(seed), torch_processor(out), upstream
     # The usual call needs nothing summed or converted, and the fewest questions asked.
-    if not (for_bias or for_sinks) and options[0] < 2 and q[2][0] == k[2][0] == v[2][0]:
+    if not (for_bias or for_sinks) and options.layout < 2 and q[2][0] == k[2][0] == v[2][0]:
         dq, dk, dv = _empty_twin(q), _empty_twin(k), _empty_twin(v)
         _core.backward(*call, (dq, dk, dv, None, None))
         return dq[4], dk[4], dv[4], None, None
-    gradients = empty_gradients(inputs, options[0], for_bias, for_sinks)
-    _core.backward(*call, _describe(gradients))
+    gradients = empty_gradients(inputs, options.layout, for_bias, for_sinks)
+    _core.backward(*call, describe_inputs(gradients, describe_tensor))
     return fit_gradients(gradients, inputs)
 
 
@@ -130,16 +133,3 @@ def _empty_for_batch(keys: Tensor, q: Tensor, layout: int) -> Tensor:
 
 def _empty_sums(q: Tensor, shape: tuple[int, ...]) -> Tensor:
     return q.new_empty(shape, dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
-
-
-def _describe(
-    inputs: Inputs,
-) -> tuple[Descriptor, Descriptor, Descriptor, Descriptor | None, Descriptor | None]:
-    q, k, v, bias, sinks = inputs
-    return (
-        describe_tensor(q, "q"),
-        describe_tensor(k, "k"),
-        describe_tensor(v, "v"),
-        None if bias is None else describe_tensor(bias, "bias"),
-        None if sinks is None else describe_tensor(sinks, "sinks"),
-    )

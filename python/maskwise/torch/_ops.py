@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._lowering import NO_MASK, Lowered
+from .. import _core
+from .._base.arrays import Array
+from .._base.options import Options
+from .._calls.plan import Plan, find_plan, lower_argument
 from .._masks import Mask
-from .._options import Options
-from .._plan import find_plan, lower_argument
+from .._masks.expression import write_flat
 from . import _native
 
 PLAN = "plan"  # The `steps` of a Plan, whose one array is its token. No mask at all is "".
 
 
 class Call(NamedTuple):
-    """The arguments of `attention`, which are also the last ones of `attention_backward`."""
+    """The arguments of `attention`, which are also the last ones of `attention_backward`.
+
+    Exported programs store them. So a new one goes at the end, with a default.
+    """
 
     q: Tensor
     k: Tensor
@@ -38,29 +43,57 @@ class Call(NamedTuple):
 
     @property
     def options(self) -> Options:
-        return self.layout, self.scale, self.softcap, self.dropout
+        return Options._make(self[-len(Options._fields) :])
 
     @property
-    def mask(self) -> Mask:
-        return Mask(self.steps, tuple(self.numbers), tuple(self.arrays))
+    def mask(self) -> Mask | None:
+        return None if self.steps in ("", PLAN) else Mask(self.steps, self.numbers, self.arrays)
 
 
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? seed, Tensor?[] arrays, "
-    "str steps, SymInt[] numbers, int layout, float? scale, float? softcap, float dropout"
-)
-# Results follow their inputs' order in memory, so a compiler must not change that.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+def write_call(
+    inputs: _native.Inputs, mask: Mask | Plan | None, options: Options, seed: int | Tensor | None
+) -> Call:
+    steps: str = ""
+    numbers: Sequence[int] = ()
+    tensors: list[Tensor | None] = []
+    if isinstance(mask, Plan):
+        token = mask._token  # Never a copy, which would not keep the plan alive.
+        steps, tensors = PLAN, [token if isinstance(token, Tensor) else torch.from_numpy(token)]
+    elif mask is not None:
+        steps, numbers, arrays = write_flat(mask)
+        tensors = [None if x is None else to_tensor(x) for x in arrays]
+    seed = _seed_tensor(seed, inputs[0].device) if options.dropout > 0 else None
+    return Call(*inputs, seed, tensors, steps, numbers, *options)
 
-library = torch.library.Library("maskwise", "DEF")
-library.define(f"attention({_CALL}) -> (Tensor out, Tensor lse, Tensor statistics)", tags=_TAGS)
-library.define(
-    "attention_backward(Tensor out, Tensor statistics, Tensor out_gradient, Tensor? lse_gradient, "
-    f"bool for_bias, bool for_sinks, {_CALL}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    tags=_TAGS,
-)
-attention = torch.ops.maskwise.attention.default
-attention_backward = torch.ops.maskwise.attention_backward.default
+
+def to_tensor(array: Array) -> Tensor:
+    """Copies a NumPy array, since autograd would not notice a change to it before backward."""
+    if isinstance(array, Tensor):
+        return array
+    if torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(array).clone()
+    return torch.from_numpy(array.copy())
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From the device's own generator, so that each replay of a CUDA graph draws anew."""
+    return torch.randint(2**63 - 1, (), device=device)
+
+
+def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
+    if isinstance(seed, Tensor):
+        return seed
+    if seed is None:
+        return draw_seed(device)
+    if not -(2**63) <= seed < 2**63:
+        seed = (seed + 2**63) % 2**64 - 2**63
+    return torch.full((), seed, dtype=torch.int64, device=device)
+
+
+def operators_for(call: Call) -> tuple[Any, Any]:
+    """The forward and the backward one."""
+    reads_host = not call.q.is_cpu and any(x is not None and x.is_cpu for x in call.arrays)
+    return HOST_MASK if reads_host else DEFAULT
 
 
 def _forward(*arguments: Any) -> Any:
@@ -98,17 +131,45 @@ def _fill_blanks(gradients: _native.Inputs) -> tuple[Tensor, ...]:
     return tuple(gradients[0].new_empty(0) if x is None else x for x in gradients)
 
 
-def _lower(call: Call) -> Lowered:
+def _lower(call: Call) -> tuple[_core.Mask | _core.Plan, object]:
     if call.steps == PLAN:
         return find_plan(call.arrays[0]), None
-    return lower_argument(call.mask, call.q) if call.steps else NO_MASK
+    return lower_argument(call.mask, call.q)
 
 
 def _seed(call: Call) -> int | Tensor:
     return 0 if call.seed is None else call.seed
 
 
-library.impl(attention, _forward, "CompositeExplicitAutograd")
-library.impl(attention_backward, _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(attention, _fake_forward, lib=library)
-torch.library.register_fake(attention_backward, _fake_backward, lib=library)
+def _define(overload: str, *more_tags: torch.Tag) -> tuple[Any, Any]:
+    call = (
+        "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? seed, "
+        "Tensor?[] arrays, str steps, SymInt[] numbers, "
+        "int layout, float? scale, float? softcap, float dropout"
+    )
+    forward = f"({call}) -> (Tensor out, Tensor lse, Tensor statistics)"
+    backward = (
+        "(Tensor out, Tensor statistics, Tensor out_gradient, Tensor? lse_gradient, bool for_bias, "
+        f"bool for_sinks, {call}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    )
+    # Results follow their inputs' order in memory, so a compiler must not change that.
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *more_tags)
+
+    def define(name: str, schema: str, real: Any, fake: Any) -> Any:
+        library.define(f"{name}.{overload}".removesuffix(".default") + schema, tags=tags)
+        operator = getattr(getattr(torch.ops.maskwise, name), overload)
+        library.impl(operator, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(operator, fake, lib=library)
+        return operator
+
+    return (
+        define("attention", forward, _forward, _fake_forward),
+        define("attention_backward", backward, _backward, _fake_backward),
+    )
+
+
+library = torch.library.Library("maskwise", "DEF")
+DEFAULT = _define("default")
+# A CUDA graph replays only the device's work. It would read a plan's token, or an array on the
+# host, once while it is captured, and go on using that mask.
+HOST_MASK = _define("host_mask", torch.Tag.cudagraph_unsafe)

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.backends import cuda
 from torch.nn import functional
 
+from .._base import torch_private
 from . import _replay, _routing, _sdpa
-from ._mode import PLAIN_TYPES, in_forward_mode
+from ._mode import PLAIN_TYPES, in_forward_mode, outside_graphs
 
 # The last two devices are here only to give notice. Inference mode skips the Autograd keys, and
 # vmap has kernels of its own that never reach a device's.
@@ -82,7 +82,7 @@ def patch_sdpa() -> Patch:
 
 
 def _install() -> None:
-    library = _installed.enter_context(torch.library._scoped_library("aten", "IMPL"))
+    library = _installed.enter_context(torch_private.scoped_library("aten", "IMPL"))
     for name, keys, kernel in (
         ("scaled_dot_product_attention", _KEYS, _route),
         ("_native_multi_head_attention", ("CPU", "CUDA"), _fast_path),
@@ -94,10 +94,10 @@ def _install() -> None:
             for key, original in originals.items():
                 library.impl(name, partial(kernel, original), key, with_keyset=True)
     # Where a compiler has seen the operator before, it would pass over our kernel, and its notice.
-    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
+    torch_private.clear_dispatch_cache(torch.ops.aten.scaled_dot_product_attention.default)
 
 
-@_disable_dynamo
+@outside_graphs
 def _route(original: Any, keys: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
     if reason := _obstacle([x for x in arguments if isinstance(x, Tensor)]):
         if any(reason not in patch.left for patch in list(_active)):
@@ -119,7 +119,7 @@ def _reason_to_leave(arguments: tuple[Any, ...], scale: float | None) -> str | N
         cuda.flash_sdp_enabled()
         and cuda.mem_efficient_sdp_enabled()
         and cuda.math_sdp_enabled()
-        and torch._C._get_overrideable_sdp_enabled()
+        and torch_private.is_overrideable_sdp_enabled()
     )
     backward_pass = _replay.backward_pass()
     with _lock:

@@ -6,23 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch._functorch.pyfunctorch import (
-    temporarily_clear_interpreter_stack,
-    temporarily_restore_interpreter_stack,
-)
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .._arrays import Array, to_host
-from .._masks import Mask
-from .._plan import Plan, make_plan
-from .._predicates import Predicate, with_tensors
-from ._learned_masks import is_learned, move_to_bias
+from .._base import torch_private
+from .._base.arrays import Array, to_host
+from .._calls.plan import Plan, make_plan
+from .._masks import Mask, map_arrays
+from .._masks.predicates import Predicate, with_tensors
+from ._learned_masks import move_to_bias
+from ._mode import is_eager, outside_graphs
 
 
 def plan(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
-    return _with_tensor_token(make_plan(mask, q, k, layout, q))
+    if is_eager():
+        return _with_tensor_token(make_plan(mask, q, k, layout, q))
+    _leave_graph()
+    return _plan_on_values(mask, q, k, layout)
 
 
 def _with_tensor_token(made: Plan) -> Plan:
@@ -33,37 +31,31 @@ def _with_tensor_token(made: Plan) -> Plan:
     return made
 
 
-def plan_untraced(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
-    _leave_graph()
-    made: Plan = _plan_on_values(mask, q, k, layout)
-    return made
-
-
 def plan_with_bias(
     mask: Mask, bias: Tensor | None, q: Tensor, k: Tensor, layout: str
 ) -> tuple[Plan, Tensor | None]:
     """A plan passes no gradient on, so the arrays that need one join the bias first."""
     _leave_graph()
-    rest, bias = move_to_bias(mask, bias) if is_learned(mask) else (mask, bias)
+    rest, bias = move_to_bias(mask, bias) if torch.is_grad_enabled() else (mask, bias)
     return _plan_on_values(rest, q, k, layout), bias
 
 
 def _leave_graph() -> None:
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break(
+        torch_private.graph_break(
             msg="maskwise can't plan, or read a predicate or a sparse mask, inside a graph. Call "
             "mw.plan outside the compiled function, and pass the Plan in."
         )
 
 
-@_disable_dynamo
-def _plan_on_values(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Any:
-    with temporarily_clear_interpreter_stack() as transforms, _disable_current_modes():
+@outside_graphs
+def _plan_on_values(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
+    with torch_private.clear_transforms() as transforms, torch_private.disable_modes():
         if isinstance(mask, Mask):
-            arrays = [
-                partial(_ask, x, transforms, q.device) if callable(x) else x for x in mask._arrays
-            ]
-            mask = Mask(mask._steps, mask._numbers, tuple(map(_unwrap, arrays)))
+            mask = map_arrays(
+                mask,
+                lambda x: partial(_ask, x, transforms, q.device) if callable(x) else _unwrap(x),
+            )
         return _with_tensor_token(make_plan(_unwrap(mask), q, k, layout, np.empty(0)))
 
 
@@ -71,22 +63,21 @@ def _ask(
     predicate: Predicate, transforms: list[Any], device: torch.device, *indices: Array
 ) -> Array:
     """A predicate runs under the caller's transforms, to which tensors that it holds may belong."""
-    with temporarily_restore_interpreter_stack(transforms):
+    with torch_private.restore_transforms(transforms):
         answer = with_tensors(predicate, [axis.ravel() for axis in indices], device)
     return to_host(_unwrap(answer)).numpy()
 
 
 def _unwrap(array: Array) -> Array:
     """torch.func.grad wraps every tensor that is made under it, constants too."""
-    functorch = torch._C._functorch
     while isinstance(array, Tensor) and not array.requires_grad:
-        if functorch.is_batchedtensor(array) or is_fake(array):
+        if torch_private.is_batched(array) or torch_private.is_fake(array):
             raise ValueError(
                 "plan: mask holds a tensor that is traced or mapped by vmap; expected one with "
                 "values to read. Plan outside the transform, or give attention the Mask itself, "
                 "without predicates and sparse arrays."
             )
-        if not functorch.is_gradtrackingtensor(array):
+        if not torch_private.is_tracking_gradients(array):
             break
-        array = functorch.get_unwrapped(array)
+        array = torch_private.unwrap(array)
     return array

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._base import torch_private
+
 _MOST_KINDS = 2**15  # Far more calls than one backward pass recomputes.
 _MOST_RUNS = 16
 
@@ -31,14 +33,14 @@ class History:
 
     def __init__(self) -> None:
         self.has_ours = False
-        self._thread, self._start = threading.get_ident(), torch._C._autograd._get_sequence_nr()
+        self._thread, self._start = threading.get_ident(), torch_private.next_node_number()
         self._runs: OrderedDict[Hashable, deque[_Run]] = OrderedDict()
         self._recomputed: dict[Hashable, tuple[int | None, bool]] = {}
 
     def note(self, kinds: list[Hashable], is_ours: bool) -> None:
         self.has_ours |= is_ours
         self._recomputed.clear()  # A backward pass that failed has not.
-        thread, now = threading.get_ident(), torch._C._autograd._get_sequence_nr()
+        thread, now = threading.get_ident(), torch_private.next_node_number()
         for kind in kinds:
             runs = self._runs.pop(kind, None)
             if runs is None or runs[-1].thread != thread:
@@ -55,14 +57,14 @@ class History:
         outer, is_ours = self._recomputed.get(kinds[0], (backward_pass(), False))
         if outer == backward_pass():
             if not self._recomputed:
-                torch.autograd.Variable._execution_engine.queue_callback(self._recomputed.clear)
+                torch_private.after_backward(self._recomputed.clear)
             is_ours = self._look_up(kinds)
             self._recomputed[kinds[0]] = outer, is_ours
         return is_ours
 
     def _look_up(self, kinds: list[Hashable]) -> bool:
         runs = next(filter(None, map(self._runs.get, kinds)), None)
-        number = torch._C._current_autograd_node()._sequence_nr()
+        number = torch_private.node_number(torch_private.current_node())
         if runs is None or (runs[0].thread == self._thread and number < self._start):
             return False
         # The node that asks for a recomputation was made after the call, unless it is reentrant.
@@ -73,13 +75,13 @@ class History:
 
 def backward_pass() -> int | None:
     """Tells one backward pass from another. Attention that runs inside one is a recomputation."""
-    is_inside = torch._C._current_autograd_node() is not None
-    return torch._C._current_graph_task_id() if is_inside else None
+    is_inside = torch_private.current_node() is not None
+    return torch_private.current_graph_task() if is_inside else None
 
 
 def may_be_recomputed() -> bool:
     """A checkpoint has hooks on saved tensors or, if reentrant, is an autograd.Function."""
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    in_function = not (torch_private.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
     return in_function or _has_saving_hooks()
 
 
@@ -95,4 +97,4 @@ def kinds_of(arguments: tuple[Any, ...], setting: Hashable) -> list[Hashable]:
 
 
 def _has_saving_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return torch_private.top_saving_hooks(True) is not None

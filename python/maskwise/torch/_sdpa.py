@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.options import read_options
+from .._calls.plan import Plan
 from .._masks import Mask, causal, dense
-from .._options import read_options
-from .._plan import Plan
+from .._masks.expression import is_same
 from . import _routing
 from ._broadcast import attend_any_rank
 from ._jagged import attend_jagged
@@ -132,17 +133,13 @@ def _read_mask(
 
 def _as_flag(mask: Mask, query: Tensor, key: Tensor) -> bool | None:
     """The ``is_causal`` that means the same as the mask, if there is one."""
-    if _is_same(mask, _CAUSAL):
+    if is_same(mask, _CAUSAL):
         return True
-    if not _is_same(mask, _BOTTOM_RIGHT) or query.is_nested or query.dim() < 2 or key.dim() < 2:
+    if not is_same(mask, _BOTTOM_RIGHT) or query.is_nested or query.dim() < 2 or key.dim() < 2:
         return None
     if query.shape[-2] == 1:
         return False
     return True if query.shape[-2] == key.shape[-2] else None
-
-
-def _is_same(mask: Mask, band: Mask) -> bool:
-    return mask._steps == band._steps and mask._numbers == band._numbers
 
 
 def _is_causal_bias(attn_mask: Tensor | None) -> bool:

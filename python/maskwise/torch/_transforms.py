@@ -1,28 +1,31 @@
 """Teaches autograd and vmap the operators."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from ._learned_masks import is_learned, move_to_bias
-from ._ops import Call, attention, attention_backward, library
+from .._base import torch_private
+from ._learned_masks import move_to_bias
+from ._ops import DEFAULT, HOST_MASK, Call, library, operators_for, write_call
 
 # torch.library.register_autograd fails under torch.func.grad, and drops forward-mode tangents in
 # silence. A single-level function acts as a built-in operator's formula does, once for each nested
 # transform. It takes a closure that runs the operator, and then every tensor that it must watch.
 
 
-class _Formula(_SingleLevelFunction):
-    @classmethod
-    def record(cls: Any, *arguments: Any) -> Any:
-        with enable_single_level_autograd_function():
-            return cls.apply(*arguments)
+def _record(formula: type, *arguments: Any) -> Any:
+    with torch_private.allow_single_level():
+        return _function(formula).apply(*arguments)
 
+
+@cache
+def _function(formula: type) -> Any:
+    return type(formula.__name__, (formula, torch_private.SingleLevelFunction), {})
+
+
+class _Formula:
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         raise NotImplementedError(
@@ -74,38 +77,40 @@ def gradients(
     """Those of q, k, v, bias and sinks."""
     if out_gradient is None:
         out_gradient = out.new_zeros(()).expand_as(out)
-    dq, dk, dv, dbias, dsinks = attention_backward(
+    dq, dk, dv, dbias, dsinks = operators_for(call)[1](
         out, statistics, out_gradient, lse_gradient, for_bias, for_sinks, *call
     )
     return dq, dk, dv, dbias if for_bias else None, dsinks if for_sinks else None
 
 
-def _record_forward(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+def _record_forward(operator: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
     call = Call(*arguments)
-    if is_learned(call.mask):  # Only here is that known: vmap hides requires_grad.
-        rest, bias = move_to_bias(call.mask, call.bias)
-        steps, arrays = ("", ()) if rest is None else (rest._steps, rest._arrays)
-        return attention(*call._replace(bias=bias, steps=steps, arrays=arrays))
-    run = _below_autograd(attention, keys, arguments)
-    return _Attention.record(run, call, *call[:6], *call.arrays)
+    # Only here is it known which arrays are learned: vmap hides requires_grad.
+    is_learned = any(x is not None and x.requires_grad for x in call.arrays)
+    if is_learned and torch.is_grad_enabled() and (mask := call.mask) is not None:
+        rest, bias = move_to_bias(mask, call.bias)
+        call = write_call(call._replace(bias=bias).inputs, rest, call.options, call.seed)
+        return operators_for(call)[0](*call)
+    run = _below_autograd(operator, keys, arguments)
+    return _record(_Attention, run, call, *call[:6], *call.arrays)
 
 
-def _record_backward(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-    run = _below_autograd(attention_backward, keys, arguments)
-    return _AttentionBackward.record(run, *[x for x in arguments if isinstance(x, Tensor)])
+def _record_backward(operator: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+    run = _below_autograd(operator, keys, arguments)
+    return _record(_AttentionBackward, run, *[x for x in arguments if isinstance(x, Tensor)])
 
 
 def _below_autograd(operator: Any, keys: torch.DispatchKeySet, arguments: tuple[Any, ...]) -> Any:
     """A function's forward turns both modes of AD off, but outer transforms still need them."""
-    reverse_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    reverse_mode, forward_mode = torch.is_grad_enabled(), torch_private.is_forward_grad_enabled()
 
     def run() -> Any:
         with (
             torch.set_grad_enabled(reverse_mode),
-            forward_ad._set_fwd_grad_enabled(forward_mode),
-            torch._C._AutoDispatchBelowAutograd(),
+            torch_private.set_forward_grad_enabled(forward_mode),
+            torch_private.BelowAutograd(),
         ):
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+            return operator.redispatch(keys & torch_private.keys_after_autograd, *arguments)
 
     return run
 
@@ -127,6 +132,8 @@ def _sample(value: Any, axis: Any, index: int) -> Any:
     return [_sample(*pair, index) for pair in zip(value, axis, strict=True)]
 
 
-for _operator, _record in ((attention, _record_forward), (attention_backward, _record_backward)):
-    library.impl(_operator, _record, "Autograd", with_keyset=True)
+for _operator, _kernel in zip(
+    DEFAULT + HOST_MASK, (_record_forward, _record_backward) * 2, strict=True
+):
+    library.impl(_operator, partial(_kernel, _operator), "Autograd", with_keyset=True)
     torch.library.register_vmap(_operator, partial(_map, _operator), lib=library)

@@ -1,6 +1,6 @@
 """Attention for Hugging Face Transformers. Importing this registers the name ``"maskwise"``."""
 
-from .._frameworks import require
+from .._base.frameworks import require
 
 require("maskwise.transformers", "transformers", "torch", "transformers")
 

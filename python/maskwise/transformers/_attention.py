@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._attention import attention
+from .._calls.plan import Plan
 from .._masks import Mask, causal, dense, documents, ragged, select
-from .._plan import Plan
 from ._documents import from_offsets, from_positions
 from ._forward import current_forward
 from ._layer_mask import LayerMask

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from .._options import read_integer
+from .._base.options import read_integer
 
 NO_LABEL = -100
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils
 
-from .._masks import Mask
-from .._plan import Plan, plan
+from .._attention import plan
+from .._base import torch_private
+from .._calls.plan import Plan
+from .._masks import Mask, map_arrays
 from ..torch._mode import is_eager
 from ._forward import current_forward, unwatched_forward
 from ._structure import MaskFunction, Request, translate
@@ -125,8 +126,7 @@ class LayerMask:
         mask = self.structure
         if mask is None:
             return None
-        arrays = tuple(x.to(device) if isinstance(x, Tensor) else x for x in mask._arrays)
-        return Mask(mask._steps, mask._numbers, arrays)
+        return map_arrays(mask, lambda x: x.to(device) if isinstance(x, Tensor) else x)
 
     def packed(self, find_ids: Callable[[], Tensor | None]) -> LayerMask:
         """For a mask made without sight of the model's arguments, once a layer has them."""
@@ -168,9 +168,9 @@ class LayerMask:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
         if function is checkpoint:  # It only passes the mask on, and comes here only if compiled.
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_private.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
-        args, kwargs = tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
+        args, kwargs = torch_private.tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     __getitem__ = _on_tensor(operator.getitem)

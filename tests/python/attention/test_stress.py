@@ -94,11 +94,12 @@ def test_ctrl_c_stops_a_call_that_would_take_minutes(name):
 
         def backward():
             from maskwise import _core
+            from maskwise._base.options import Options
             from maskwise.torch import _native
 
             statistics = torch.ones(1, 1, 1, 2).expand(1, 1, 2**18, 2)
             part = long[:, :, : 2**18]
-            arguments = _core.Mask(), (0, None, None, 0.0), 0, part, statistics, part, None
+            arguments = _core.Mask(), Options(), 0, part, statistics, part, None
             _native.backward((part, part, part, None, None), *arguments, False, False)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)

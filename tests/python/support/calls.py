@@ -10,6 +10,7 @@ import torch
 import maskwise as mw
 from gpus import moved
 from mask_specs import Spec
+from maskwise._masks import map_arrays
 from oracle import Oracle, sum_type
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -160,7 +161,7 @@ def _arguments(call, arrays):
     arguments |= arrays | {name: _to_layout(arrays[name], call.layout) for name in "qkv"}
     mask = None if call.mask is None else call.mask.build()
     if isinstance(mask, mw.Mask) and torch.is_tensor(arrays["q"]):
-        mask = mw.Mask(mask._steps, mask._numbers, tuple(map(moved, mask._arrays)))
+        mask = map_arrays(mask, moved)
     if call.planned:
         mask = mw.plan(mask, arguments["q"], arguments["k"], layout=call.layout)
     return arguments | {"mask": mask, "layout": call.layout, "return_lse": call.return_lse}

@@ -29,12 +29,12 @@ def use(monkeypatch):
 
 
 def _pass_tensors_as_on_a_gpu(monkeypatch):
-    from maskwise import _arrays, _threads
+    from maskwise._base import arrays, threads, torch_private
 
-    for index, name in enumerate(_arrays.DTYPES):
-        monkeypatch.setitem(_arrays._codes, getattr(torch, name), index + _arrays.GPU_STEP)
-    monkeypatch.setattr(_threads, "torch_threads", lambda: _threads.torch_gpu(0, "cpu"))
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    for index, name in enumerate(arrays.DTYPES):
+        monkeypatch.setitem(arrays._codes, getattr(torch, name), index + arrays.GPU_STEP)
+    monkeypatch.setattr(threads, "torch_threads", lambda: threads.torch_gpu(0, "cpu"))
+    monkeypatch.setitem(vars(torch_private), "current_raw_stream", lambda index: 0)
 
 
 def moved(value):

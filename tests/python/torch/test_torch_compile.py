@@ -178,10 +178,10 @@ def test_a_plan_from_numpy_arrays_or_inference_mode_serves_training():
 def test_a_plan_is_freed_with_its_last_user():
     x = normal(1, 2, 8, 4)
     gc.collect()
-    before = set(mw._plan._by_token)
+    before = set(mw._calls.plan._by_token)
     compiled(attend)(x, x, x, mw.plan(mw.causal(), x, x))
     gc.collect()
-    assert set(mw._plan._by_token) <= before
+    assert set(mw._calls.plan._by_token) <= before
 
 
 def test_planning_inside_breaks_the_graph_and_says_why():

@@ -7,7 +7,8 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from ... import _core, _threads
+from ... import _core
+from ..._base.threads import torch_threads
 
 Timer: TypeAlias = Callable[[], float]
 Key = TypeVar("Key", bound=Hashable)
@@ -50,7 +51,7 @@ def timed(call: Callable[[], object], device: str = "cpu") -> Timer:
 
 
 def seconds_per_peak_flop() -> float:
-    return 1 / _core.measure_fma_peak(_threads.torch_threads())
+    return 1 / _core.measure_fma_peak(torch_threads())
 
 
 def on_one_thread(timer: Timer) -> Timer:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import Mask, explain
+from ..._masks import map_arrays
 from .goals import AttentionCase, Pass
 
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -56,8 +57,7 @@ class Workload:
         mask = self.case.pattern.structure()
         if mask is None or self.case.device == "cpu":
             return mask
-        arrays = tuple(torch.as_tensor(x, device=self.case.device) for x in mask._arrays)
-        return Mask(mask._steps, mask._numbers, arrays)
+        return map_arrays(mask, lambda x: torch.as_tensor(x, device=self.case.device))
 
     def kernel(self) -> str:
         q, k, v = (x[:, None] if x.ndim == 3 else x for x in (self.q, self.k, self.v))

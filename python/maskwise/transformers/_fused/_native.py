@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import activations
 
 from ... import _core
-from ..._arrays import Descriptor, describe_optional, describe_tensor
-from ..._lowering import NO_MASK, lower
-from ..._threads import torch_threads
+from ..._base.arrays import Descriptor, describe_optional, describe_tensor
+from ..._base.threads import torch_threads
+from ..._masks import NO_MASK, lower
 from ._batch import Batch
 from ._layers import Layer, Stack
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._attention import attention
+from ..._attention import attention, plan
+from ..._calls.plan import Plan
 from ..._masks import ragged
-from ..._plan import Plan, plan
 from ._batch import Batch
 
 

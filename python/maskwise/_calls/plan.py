@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import secrets
 import weakref
 from typing import NoReturn
@@ -10,12 +9,13 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _core
-from ._arrays import Array, is_jax, is_tensor, to_numpy
-from ._lowering import NO_MASK, Lowered, lower
-from ._masks import Mask, as_mask
-from ._options import read_layout, row_shape
-from ._threads import processor_for
+from .. import _core
+from .._base.arrays import Array, is_tensor, to_numpy
+from .._base.options import Shape, read_layout, scores_shape
+from .._base.threads import processor_for
+from .._masks import NO_MASK, Bias, Mask, as_mask, dense, lower
+from .._masks.expression import needs_gradient
+from .._masks.mask import with_bias
 
 _by_token: dict[int, _core.Plan] = {}
 
@@ -23,7 +23,7 @@ _by_token: dict[int, _core.Plan] = {}
 class Plan:
     """A mask compiled by `plan`. It owns its data, and refuses shapes it was not built for."""
 
-    def __init__(self, _native: _core.Plan, _shape: tuple[int, int, int, int]) -> None:
+    def __init__(self, _native: _core.Plan, _shape: Shape) -> None:
         self._native = _native
         self._shape = _shape
         # A compiled graph takes this array in the plan's place, and keeps the plan alive by holding
@@ -53,39 +53,26 @@ class Plan:
         raise TypeError("it is a Plan, which is finished. Combine the masks first, and then plan.")
 
 
-def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd") -> Plan:
-    """Does the mask's work once, for reuse across layers and steps.
-
-    Only the shapes of ``q`` and ``k`` are read. The plan serves every call with the same batch
-    size, query heads and lengths, whatever its layout, dtype and head size.
-    """
-    if is_tensor(q):
-        import maskwise.torch._attend as adapter
-
-        return adapter.plan(mask, q, k, layout)
-    if is_jax(q) or is_jax(k):
-        from .jax._plans import plan as plan_arrays
-
-        return plan_arrays(mask, q, k, layout)
-    return make_plan(mask, q, k, layout, q)
-
-
 def make_plan(mask: Mask | Array | None, q: Array, k: Array, layout: str, like: Array) -> Plan:
     """Predicates get indices of the framework of `like`."""
     code = read_layout(layout)
     q_shape, k_shape = (
         x.shape if is_tensor(x) else to_numpy(x, name).shape for x, name in ((q, "q"), (k, "k"))
     )
-    shape = (*row_shape(q_shape, code), row_shape(k_shape, code, "k")[2])
+    shape = scores_shape(q_shape, k_shape, code)
     if isinstance(mask, Plan):
-        if mask._shape != shape:
-            raise ValueError(f"mask is {mask}, but these inputs need a plan for {shape}.")
+        check_shape(mask, shape)
         return mask
     if mask is not None:
         mask = as_mask(mask)
-        _refuse_gradients(mask)
+        refuse_gradients(mask, "plan")
     native, _held = NO_MASK if mask is None else lower(mask, like)
     return Plan(_core.plan(native, shape, processor_for(q)), shape)
+
+
+def check_shape(plan: Plan, shape: Shape) -> None:
+    if plan._shape != shape:
+        raise ValueError(f"mask is {plan}, but these inputs need a plan for {shape}.")
 
 
 def find_plan(token: Array) -> _core.Plan:
@@ -98,24 +85,29 @@ def find_plan(token: Array) -> _core.Plan:
     return native
 
 
-def lower_argument(mask: Mask | Plan | Array | None, like: Array) -> Lowered:
-    """Lowers anything that `attention` takes as its mask."""
+def lower_argument(mask: Mask | Plan | None, like: Array) -> tuple[_core.Mask | _core.Plan, object]:
+    """As `lower`, for anything that an adapter takes as its mask."""
     if mask is None:
         return NO_MASK
-    if isinstance(mask, Mask):
-        return lower(mask, like) if mask._arrays else _lower_windows(mask._steps, mask._numbers)
-    return (mask._native, None) if isinstance(mask, Plan) else lower(as_mask(mask), like)
+    return lower(mask, like) if isinstance(mask, Mask) else (mask._native, None)
 
 
-@functools.lru_cache(maxsize=64)
-def _lower_windows(steps: str, numbers: tuple[int, ...]) -> Lowered:
-    """A mask without arrays is a plain value."""
-    return lower(Mask(steps, numbers, ()), None)
-
-
-def _refuse_gradients(mask: Mask) -> None:
-    if any(getattr(array, "requires_grad", False) for array in mask._arrays):
+def refuse_gradients(mask: Mask, caller: str) -> None:
+    if needs_gradient(mask):
         raise ValueError(
-            "plan: mask holds a float array that requires a gradient, which a plan's copy can't "
-            "pass on. Give it to attention as bias, or detach it."
+            f"{caller}: mask holds a float array that requires a gradient, which a plan's copy "
+            "can't pass on. Give it to attention as bias, or detach it."
         )
+
+
+def read_mask(mask: Mask | Plan | Array | None, bias: Array) -> tuple[Mask | Plan | None, Array]:
+    """Returns the mask as adapters take it, and the bias that is left: an array or None."""
+    if mask is not None and not isinstance(mask, (Mask, Plan)):
+        mask = dense(mask)
+    if type(bias) is not Bias:
+        return mask, bias
+    if isinstance(mask, Plan):
+        raise TypeError(
+            f"bias is {bias}, which is planned with the mask; expected a Mask, not a Plan."
+        )
+    return with_bias(mask, bias), None

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ._arrays import Array, is_jax, is_tensor
+from .._base.arrays import Array, is_jax, is_tensor
 
 Predicate: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 Evaluator: TypeAlias = Callable[[Predicate, Sequence[Array]], Array]

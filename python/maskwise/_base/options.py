@@ -2,16 +2,26 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
-
-Options: TypeAlias = tuple[int, float | None, float | None, float]
-"""The layout's index in LAYOUTS, the scale, the softcap and the dropout probability."""
+from typing import Any, NamedTuple, TypeAlias
 
 LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")  # In the order of the C++ enumeration Layout.
 
+Shape: TypeAlias = tuple[int, int, int, int]
+"""That of the scores: batch, heads, queries and keys."""
+
+
+class Options(NamedTuple):
+    """The library and the PyTorch operators take these in this order."""
+
+    layout: int = 0
+    """An index in LAYOUTS."""
+    scale: float | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+
 
 def read_options(layout: str, scale: Any, softcap: Any, dropout: Any) -> Options:
-    return (
+    return Options(
         read_layout(layout),
         None if scale is None else _number(scale, "scale"),
         None if softcap is None else _number(softcap, "softcap"),
@@ -48,6 +58,10 @@ def row_shape(shape: Sequence[int], layout: int, argument: str = "q") -> tuple[i
     if name == "thd":
         return 1, shape[1], shape[0]
     return shape[name.index("b")], shape[name.index("h")], shape[name.index("s")]
+
+
+def scores_shape(q_shape: Sequence[int], k_shape: Sequence[int], layout: int) -> Shape:
+    return *row_shape(q_shape, layout), row_shape(k_shape, layout, "k")[2]
 
 
 def lse_shape(q_shape: Sequence[int], layout: int) -> tuple[int, ...]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from . import _core
-from ._arrays import Array, describe, describe_optional, is_jax
-from ._masks import Mask
-from ._options import read_options, read_seed
-from ._plan import Plan, lower_argument
-from ._threads import processor_for
+from .. import _core
+from .._base.arrays import Array, describe_inputs, is_jax
+from .._base.options import Shape, read_options, read_seed
+from .._base.threads import processor_for
+from .._masks import Mask
+from .plan import Plan, lower_argument, read_mask
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +28,7 @@ class Explanation:
     computed: float
     """The share that the kernels work on."""
     _description: str = field(repr=False)
-    _shape: _core._Shape = field(repr=False)
+    _shape: Shape = field(repr=False)
     _pictures: list[_core._Picture] = field(repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -40,10 +40,11 @@ class Explanation:
         Where batch rows or heads differ, it draws the first four. It needs matplotlib.
         """
         try:
-            from ._plot import plot
+            from .plot import plot
         except ModuleNotFoundError as error:
             raise ImportError("plot needs matplotlib. Run: pip install 'maskwise[plot]'") from error
-        return plot(self, path)
+        shares = f"{100 * self.visible:.3g}% visible, {100 * self.computed:.3g}% computed"
+        return plot(f"{self.kernel}: {shares}", self._shape, self._pictures, path)
 
 
 def explain(
@@ -65,12 +66,7 @@ def explain(
     options = read_options(layout, scale, softcap, dropout)
     if seed is not None and not is_jax(seed):
         read_seed(seed)
-    inputs = (
-        describe(q, "q"),
-        describe(k, "k"),
-        describe(v, "v"),
-        describe_optional(bias, "bias"),
-        describe_optional(sinks, "sinks"),
-    )
+    mask, bias = read_mask(mask, bias)
+    inputs = describe_inputs((q, k, v, bias, sinks))
     native, _held = lower_argument(mask, q)
     return Explanation(*_core.explain(inputs, native, options, processor_for(q)))

@@ -1,39 +1,36 @@
 """Makes masks pytrees of JAX: their arrays are the leaves, and the expression is static."""
 
-from __future__ import annotations
-
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 
-from ._arrays import Array
-
-if TYPE_CHECKING:
-    from ._masks import Mask
+from .._base.arrays import Array, is_compiling
+from .expression import Expression, Nodes, arrays_of, with_arrays
 
 _lock = threading.Lock()
-_is_registered = False
+_registered: set[type] = set()
 
 
-def register_pytree(kind: type[Mask]) -> None:
+def register_pytree(kind: type[Expression]) -> None:
     """Does nothing until the program has imported JAX, so each new mask tries again."""
-    global _is_registered
-    if _is_registered or not hasattr(sys.modules.get("jax"), "tree_util"):
+    jax = sys.modules.get("jax")
+    if jax is None or is_compiling() or kind in _registered or not hasattr(jax, "tree_util"):
         return
 
-    def unflatten(expression: tuple[str, tuple[int, ...]], arrays: Any) -> Mask:
-        return kind(*expression, tuple(arrays))
+    def unflatten(nodes: Nodes, arrays: Any) -> Expression:
+        return with_arrays(kind(nodes), arrays)
 
     with _lock:
-        if not _is_registered:
-            sys.modules["jax"].tree_util.register_pytree_node(kind, _flatten, unflatten)
-            _is_registered = True
+        if kind not in _registered:
+            jax.tree_util.register_pytree_node(kind, _flatten, unflatten)
+            _registered.add(kind)
 
 
-def _flatten(mask: Mask) -> tuple[list[Any], tuple[str, tuple[int, ...]]]:
-    return [_child(array) for array in mask._arrays], (mask._steps, mask._numbers)
+def _flatten(mask: Expression) -> tuple[list[Any], Nodes]:
+    return list(map(_child, arrays_of(mask))), with_arrays(mask, repeat(None))._nodes
 
 
 def _child(array: Array) -> Any:

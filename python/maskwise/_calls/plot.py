@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from ._explain import Explanation
+from .. import _core
+from .._base.options import Shape
 
 # For each value of the C++ enumeration Treatment: its colour where hidden, and where visible.
 _HIDDEN = ("#ffffff", "#ffffff", "#fbd9a5", "#1f5fa8")
@@ -22,16 +23,13 @@ _LEGEND = {
 }
 
 
-def plot(explanation: Explanation, path: str | PathLike[str] | None) -> Figure:
-    pictures = explanation._pictures
-    _, _, queries, keys = explanation._shape
+def plot(
+    title: str, shape: Shape, pictures: "list[_core._Picture]", path: str | PathLike[str] | None
+) -> Figure:
+    _, _, queries, keys = shape
     size = (max(3.3 * len(pictures), 5.4), 5.6 if len(pictures) < 2 else 4.3)
     figure = Figure(figsize=size, dpi=120, layout="constrained")
-    figure.suptitle(
-        f"{explanation.kernel}: {100 * explanation.visible:.3g}% visible, "
-        f"{100 * explanation.computed:.3g}% computed",
-        size=11,
-    )
+    figure.suptitle(title, size=11)
     for index, (batch, head, treatment, visible) in enumerate(pictures):
         axes = figure.add_subplot(1, len(pictures), index + 1, xlabel="key")
         extent = (-0.5, keys - 0.5, queries - 0.5, -0.5)

@@ -4,12 +4,13 @@ import secrets
 
 import numpy as np
 
-from . import _core
-from ._arrays import Array, describe, describe_optional, is_tensor, to_numpy
-from ._masks import Mask
-from ._options import Options, lse_shape
-from ._plan import Plan, lower_argument
-from ._threads import OWN_THREADS
+from .. import _core
+from .._base.arrays import Array, describe, describe_inputs, describe_optional, is_tensor, to_numpy
+from .._base.options import Options, lse_shape
+from .._base.threads import OWN_THREADS
+from .._masks import Mask
+from .checks import LARGE
+from .plan import Plan, lower_argument
 
 
 def attend(
@@ -24,20 +25,15 @@ def attend(
     return_lse: bool,
 ) -> Array:
     q, k, v = _input(q, "q"), _input(k, "k"), _input(v, "v")
-    inputs = (
-        describe(q, "q"),
-        describe(k, "k"),
-        describe(v, "v"),
-        describe_optional(bias, "bias"),
-        describe_optional(sinks, "sinks"),
-    )
-    layout, _, _, dropout = options
+    inputs = describe_inputs((q, k, v, bias, sinks))
+    if q.size + v.size > LARGE:
+        _core.check(inputs, options)
     if seed is None:
-        seed = secrets.randbits(64) if dropout > 0 else 0
+        seed = secrets.randbits(64) if options.dropout > 0 else 0
     native, _held = lower_argument(mask, q)
     out = np.empty(q.shape[:-1] + v.shape[-1:], q.dtype)
     sum_type = np.float64 if q.dtype == np.float64 else np.float32
-    lse = np.empty(lse_shape(q.shape, layout), sum_type) if return_lse else None
+    lse = np.empty(lse_shape(q.shape, options.layout), sum_type) if return_lse else None
     outputs = (describe(out, "out"), describe_optional(lse, "lse"), None)
     _core.forward(inputs, native, options, seed, OWN_THREADS, outputs)
     return (out, lse) if return_lse else out

@@ -1,25 +1,18 @@
-"""Plans a mask when there are no inputs to give its shape, and writes it out pair by pair."""
+"""Plans a mask when there are no inputs to give its shape."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from . import _core
-from ._arrays import Array, describe
-from ._lowering import lower
-from ._masks import Mask
-from ._options import read_integer
-from ._predicates import find_evaluator
-from ._threads import OWN_THREADS
-
-
-def to_dense(
-    mask: Mask, query_length: int, key_length: int, batch: int | None, heads: int | None
-) -> NDArray[np.bool_]:
-    return plan_alone(mask, query_length, key_length, batch, heads, "to_dense")[0].to_dense()
+from .. import _core
+from .._base.arrays import Array, describe
+from .._base.options import read_integer
+from .._base.threads import OWN_THREADS
+from .expression import Expression, arrays_of
+from .lowering import lower
+from .predicates import find_evaluator
 
 
 def plan_alone(
-    mask: Mask,
+    mask: Expression,
     query_length: int,
     key_length: int,
     batch: int | None,
@@ -33,7 +26,7 @@ def plan_alone(
     sizes = []
     for axis, (given, argument) in enumerate(((batch, "batch"), (heads, "heads"))):
         if given is None and implied[axis] == 1:
-            for predicate in filter(callable, mask._arrays):
+            for predicate in filter(callable, arrays_of(mask)):
                 _refuse_if_read(predicate, axis, argument, caller)
         sizes.append(implied[axis] if given is None else _size(given, argument, caller))
     shape = (sizes[0], sizes[1], *lengths)

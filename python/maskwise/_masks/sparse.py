@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ._arrays import Array, Descriptor, describe_on_host, is_tensor
+from .._base.arrays import Array, is_tensor
+from .expression import Node
 
 
 def is_sparse(value: object) -> bool:
@@ -22,8 +23,11 @@ def is_sparse(value: object) -> bool:
     return scipy_sparse is not None and bool(scipy_sparse.issparse(value))
 
 
-def describe_sparse(array: Array) -> tuple[tuple[int, ...], list[Descriptor], Descriptor]:
-    """Returns the shape, the coordinates along each axis, and the values."""
+def with_entries(node: Node) -> Node:
+    """Gives a sparse leaf its shape as numbers, and its coordinates and values as arrays."""
+    if node.name != "sparse":
+        return node
+    (array,) = node.arrays
     if is_tensor(array):
         if array.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise ValueError(
@@ -39,8 +43,7 @@ def describe_sparse(array: Array) -> tuple[tuple[int, ...], list[Descriptor], De
         coordinates, values = entries._indices(), entries._values()
     else:
         coordinates, values = _scipy_entries(array)
-    axes = [describe_on_host(axis, "mask") for axis in coordinates]
-    return tuple(array.shape), axes, describe_on_host(values, "mask")
+    return Node(node.name, tuple(array.shape), (*coordinates, values))
 
 
 def _scipy_entries(matrix: Array) -> tuple[Sequence[Array], Array]:

@@ -1,6 +1,7 @@
 """Describes arrays of any framework to the compiled library, without copying them."""
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,6 +73,25 @@ def describe(array: Array, argument: str) -> Descriptor:
 
 def describe_optional(array: Array | None, argument: str) -> Descriptor | None:
     return None if array is None else describe(array, argument)
+
+
+def describe_inputs(
+    inputs: Sequence[Array | None], read: Callable[[Array, str], Descriptor] = describe
+) -> tuple[Descriptor, Descriptor, Descriptor, Descriptor | None, Descriptor | None]:
+    q, k, v, bias, sinks = inputs
+    return (
+        read(q, "q"),
+        read(k, "k"),
+        read(v, "v"),
+        None if bias is None else read(bias, "bias"),
+        None if sinks is None else read(sinks, "sinks"),
+    )
+
+
+def describe_blank(array: Array, argument: str, entry: int = 0) -> Descriptor:
+    """Stands in for an array without values. The entry, 0 or -1, reads alike at every width."""
+    address, _, _, _, owner = _describe_numpy(np.array(entry, np.int64), argument)
+    return address, _dtype_code(array.dtype, argument), tuple(array.shape), (0,) * array.ndim, owner
 
 
 def to_host(array: Array) -> Array:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ._arrays import Array, is_tensor
+from . import torch_private
+from .arrays import Array, is_tensor
 
 Threads: TypeAlias = tuple[int, int]
 """A count, and the address of PyTorch's parallel-for function. 0 stands for maskwise's own."""
@@ -19,7 +20,6 @@ Gpu: TypeAlias = tuple[int, int, bool, Callable[[int], tuple[int, object]], bool
 OWN_THREADS: Threads = (0, 0)
 
 _TORCH_LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-_forked = False
 
 
 def processor_for(array: Array) -> Threads | Gpu:
@@ -38,7 +38,7 @@ def torch_gpu(index: int, device: Any) -> Gpu:
         memory = torch.empty(size, dtype=torch.uint8, device=device)
         return memory.data_ptr(), memory
 
-    stream = torch._C._cuda_getCurrentRawStream(index)
+    stream = torch_private.current_raw_stream(index)
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     return index, stream, torch.are_deterministic_algorithms_enabled(), allocate, tf32
 
@@ -53,10 +53,19 @@ def torch_threads() -> Threads:
 
 @functools.cache
 def _torch_parallel_for() -> int:
-    torch = sys.modules["torch"]
+    torch: Any = sys.modules["torch"]
     name = _TORCH_LIBRARIES.get(sys.platform, "libtorch_cpu.so")
-    library = ctypes.CDLL(str(Path(torch._C.__file__).parent / "lib" / name))
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+def _began_as_fork() -> bool:
+    """For a child that imports us after its fork. Only Linux's OpenMP pool can't survive one."""
+    status = Path("/proc/self/stat")
+    if "torch" not in sys.modules or not status.exists():
+        return False
+    flags = int(status.read_bytes().rpartition(b")")[2].split()[6])
+    return bool(flags & 0x40)  # PF_FORKNOEXEC
 
 
 def _note_fork() -> None:
@@ -64,5 +73,6 @@ def _note_fork() -> None:
     _forked = True
 
 
+_forked = _began_as_fork()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_note_fork)

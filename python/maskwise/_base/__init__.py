@@ -1,0 +1,1 @@
+"""Arrays, options, threads and frameworks: what knows nothing of masks."""

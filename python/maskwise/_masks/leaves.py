@@ -1,0 +1,154 @@
+"""The table of leaves, and their constructors. bindings/leaves.cpp has a row for each too."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from .._base.arrays import Array, as_traceable, is_jax, is_tensor, to_numpy
+from .._base.options import read_integer
+from .expression import KINDS, Kind, Node
+from .mask import Bias, Mask
+from .predicates import Predicate
+
+Align: TypeAlias = Literal["top_left", "bottom_right"]
+
+UNBOUNDED = -1  # A window's open side, among its numbers.
+
+
+def _window_text(left: int, right: int, bottom_right: int) -> str:
+    arguments = [str(None if side == UNBOUNDED else side) for side in (left, right)]
+    is_causal = arguments == ["None", "0"]
+    arguments = [] if is_causal else arguments
+    if bottom_right:
+        arguments.append("align='bottom_right'")
+    return f"{'causal' if is_causal else 'window'}({', '.join(arguments)})"
+
+
+KINDS.update(
+    window=Kind(numbers=3, text=_window_text),
+    prefix=Kind(("lengths",), "b"),
+    padding=Kind(("key_lengths", "query_lengths"), "b"),
+    documents=Kind(("ids", "key_ids"), "b."),
+    ragged=Kind(("offsets", "key_offsets", "lengths", "key_lengths"), "b."),
+    dense=Kind(("mask",), "bh.."),
+    select=Kind(("indices",), "bh..", blank=-1),
+    sparse=Kind(("mask",), ".", is_opaque=True),
+    predicate=Kind(("fn",), "bh..", is_opaque=True),
+    alibi=Kind(("slopes",), "bh", numbers=1),
+)
+
+
+def causal(align: Align = "top_left") -> Mask:
+    """Query ``i`` sees key ``j`` when ``j <= i``.
+
+    With ``align="bottom_right"``, when ``j <= i + len_k - len_q``. Positions and lengths are those
+    of the sequence that a `padding`, `documents` or `ragged` mask joined by ``&`` defines.
+    """
+    return window(None, 0, align)
+
+
+def window(left: int | None, right: int | None, align: Align = "top_left") -> Mask:
+    """Query ``i`` sees key ``j`` when ``i - left <= j <= i + right``. ``None`` is unbounded.
+
+    ``align`` and the counting of positions are as for `causal`.
+    """
+    numbers = (_reach(left, "left"), _reach(right, "right"), _read_align(align))
+    return Mask((Node("window", numbers),))
+
+
+def prefix(lengths: int | Array) -> Mask:
+    """Every query sees the first ``lengths[b]`` keys of its sequence, or one number of them."""
+    return _indexed("prefix", lengths)
+
+
+def padding(key_lengths: Array, query_lengths: Array | None = None) -> Mask:
+    """Batch row ``b`` has ``key_lengths[b]`` real keys, and ``query_lengths[b]`` real queries."""
+    return _indexed("padding", key_lengths, query_lengths)
+
+
+def documents(ids: Array, key_ids: Array | None = None) -> Mask:
+    """A query sees the keys whose id equals its own, unless that is negative.
+
+    Ids have shape ``[L]`` or ``[B, L]``. A document need not be contiguous.
+    """
+    return _indexed("documents", ids, key_ids)
+
+
+def ragged(
+    offsets: Array,
+    key_offsets: Array | None = None,
+    *,
+    lengths: Array | None = None,
+    key_lengths: Array | None = None,
+) -> Mask:
+    """Sequence ``s`` lies from ``offsets[s]`` to ``offsets[s + 1]``, and sees only itself.
+
+    ``lengths`` leaves a gap at the end of each slot. Without ``key_offsets``, keys are laid out as
+    queries are.
+    """
+    return _indexed("ragged", offsets, key_offsets, lengths, key_lengths)
+
+
+def select(indices: Array) -> Mask:
+    """Query ``i`` sees the keys listed in ``indices[..., i, :]``.
+
+    The leading axes broadcast to ``[B, H, Lq]``. Negative entries are blanks, and a repeat counts
+    once.
+    """
+    return _indexed("select", indices)
+
+
+def predicate(fn: Predicate) -> Mask:
+    """Query ``i`` of head ``h`` in batch row ``b`` sees key ``j`` when ``fn(b, h, i, j)`` is true.
+
+    With tensors as inputs, ``fn`` runs under ``torch.vmap``, as a FlexAttention ``mask_mod`` does,
+    and with JAX arrays under ``jax.vmap``. With NumPy inputs it gets index arrays that broadcast
+    against each other. It is evaluated in strips, in every call that plans the mask.
+    """
+    if not callable(fn):
+        raise TypeError(f"predicate: fn is a {type(fn).__name__}; expected fn(b, h, i, j).")
+    return Mask((Node("predicate", (), (fn,)),))
+
+
+def alibi(slopes: Array, align: Align = "top_left") -> Bias:
+    """Adds ``-slopes[b, h] * |i - j|``, with positions counted as for `causal`."""
+    return Bias((Node("alibi", (_read_align(align),), (slopes,)),))
+
+
+def _read_align(align: Align) -> int:
+    if align not in ("top_left", "bottom_right"):
+        raise ValueError(f"align is {align!r}; expected 'top_left' or 'bottom_right'.")
+    return int(align == "bottom_right")
+
+
+def _reach(distance: int | None, side: str) -> int:
+    if distance is None:
+        return UNBOUNDED
+    distance = read_integer(distance, f"window: {side}")
+    if distance < 0:
+        raise ValueError(f"window: {side} is {distance}; expected 0 or more, or None for no bound.")
+    return min(distance, 2**62)
+
+
+def _indexed(kind: str, *values: Array | None) -> Mask:
+    names = KINDS[kind].arrays
+    if values[0] is None:
+        raise TypeError(f"{kind}: {names[0]} is None; expected integers.")
+    arrays = [_indices(value, f"{kind}: {name}") for name, value in zip(names, values, strict=True)]
+    return Mask((Node(kind, (), tuple(arrays)),))
+
+
+def _indices(value: Array | None, argument: str) -> Array | None:
+    if value is None:
+        return None
+    value = as_traceable(value)
+    if is_tensor(value):
+        is_integer = not (value.is_floating_point() or value.is_complex())
+    else:
+        value = value if is_jax(value) else to_numpy(value, argument)
+        if value.size == 0:  # NumPy reads an empty list as floats.
+            return np.zeros(value.shape, np.int64)
+        is_integer = value.dtype.kind in "iub"
+    if not is_integer:
+        raise TypeError(f"{argument} has dtype {value.dtype}; expected integers.")
+    return value

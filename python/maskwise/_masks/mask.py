@@ -1,0 +1,131 @@
+"""The values that users hold: a Mask, which an array is too, and a Bias."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _pickles
+from .._base.arrays import Array, as_traceable, is_jax, is_plain_tensor, is_tensor, to_numpy
+from .alone import plan_alone
+from .expression import Expression, Node, read_flat, write_flat
+from .pytrees import register_pytree
+from .sparse import is_sparse
+
+_AND, _OR, _NOT = Node("&"), Node("|"), Node("~")
+_TENSOR_OPERATORS = {
+    **dict.fromkeys(("__and__", "__rand__", "and_", "bitwise_and"), _AND),
+    **dict.fromkeys(("__or__", "__ror__", "or_", "bitwise_or"), _OR),
+}
+
+
+class _Value(Expression):
+    """It can be pickled, and is a pytree of JAX."""
+
+    __slots__ = ()
+
+    def __init__(self, _nodes: Any, *_rest: Any) -> None:
+        """Takes nodes or a flat code. Pickles of 0.1.0 call ``maskwise._masks.Mask`` with one."""
+        self._nodes = read_flat(_nodes, *_rest) if _rest else _nodes
+        register_pytree(type(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickles.reduce(type(self).__name__, *write_flat(self))
+
+
+class Bias(_Value):
+    """A formula that is added to the scores. It goes in ``bias``, where an array would."""
+
+    __slots__ = ()
+
+
+class Mask(_Value):
+    """Says which keys each query sees. Combine masks with ``&``, ``|`` and ``~``.
+
+    A mask refers to the arrays it was given, and reads them anew in every call.
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None  # Makes `array & mask` come here.
+
+    def to_dense(
+        self,
+        query_length: int,
+        key_length: int,
+        *,
+        batch: int | None = None,
+        heads: int | None = None,
+    ) -> NDArray[np.bool_]:
+        """Which pairs are visible, as ``[B, H, Lq, Lk]`` with size 1 where B or H doesn't matter.
+
+        ``batch`` and ``heads`` are needed only for a `predicate` that reads ``b`` or ``h``.
+        """
+        return plan_alone(self, query_length, key_length, batch, heads, "to_dense")[0].to_dense()
+
+    def __and__(self, other: Mask | Array) -> Mask:
+        return _join(self, as_mask(other), _AND)
+
+    def __rand__(self, other: Array) -> Mask:
+        return _join(as_mask(other), self, _AND)
+
+    def __or__(self, other: Mask | Array) -> Mask:
+        return _join(self, as_mask(other), _OR)
+
+    def __ror__(self, other: Array) -> Mask:
+        return _join(as_mask(other), self, _OR)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        """torch.compile comes here for ``mask & tensor``, and never to the methods above."""
+        symbol = _TENSOR_OPERATORS.get(function.__name__)
+        if symbol is None or kwargs:
+            return NotImplemented
+        return _join(as_mask(args[0]), as_mask(args[1]), symbol)
+
+    def __invert__(self) -> Mask:
+        return Mask(self._nodes[:-1] if self._nodes[-1].name == "~" else (*self._nodes, _NOT))
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A Mask has no truth value. Combine masks with &, | and ~, not and/or/not.")
+
+
+def dense(array: Array) -> Mask:
+    """A mask given pair by pair, in an array that broadcasts to ``[B, H, Lq, Lk]``.
+
+    Bool and integer entries show a pair unless they are zero. Float entries are added to the
+    scores, and hide a pair where they are ``-inf``, or lie 8,192 or more below the largest entry
+    among the row's otherwise visible keys.
+
+    In a sparse tensor of PyTorch or a sparse matrix of SciPy, entries that are not stored are
+    hidden, and the stored ones are read as above.
+    """
+    if is_plain_tensor(array):
+        return Mask((Node("dense", (), (array,)),))
+    if type(array).__name__ == "CausalBias":  # A tensor whose entries mean nothing.
+        raise TypeError("mask is PyTorch's CausalBias; expected causal(), with its alignment.")
+    if is_sparse(array):
+        return Mask((Node("sparse", (), (array,)),))
+    array = as_traceable(array)
+    if not (is_tensor(array) or is_jax(array)):
+        converted = to_numpy(array, "mask")
+        if converted.dtype.kind in "OUS":
+            advice = " Wrap a function in predicate()." if callable(array) else ""
+            kind = type(array).__name__
+            raise TypeError(f"mask is a {kind}; expected a Mask or an array.{advice}")
+        array = converted
+    return Mask((Node("dense", (), (array,)),))
+
+
+def as_mask(value: Mask | Array) -> Mask:
+    return value if isinstance(value, Mask) else dense(value)
+
+
+def with_bias(mask: Mask | None, bias: Bias) -> Mask:
+    """The library plans a formula with the mask, in whose sequences it counts positions."""
+    return Mask(bias._nodes) if mask is None else _join(mask, bias, _AND)
+
+
+def _join(a: Expression, b: Expression, operator: Node) -> Mask:
+    return Mask(a._nodes + b._nodes + (operator,))
