@@ -5,7 +5,7 @@ option(MASKWISE_PYTHON "Build the Python extension" OFF)
 option(MASKWISE_TESTS "Build the C++ tests" OFF)
 option(MASKWISE_EMULATOR "Run the C++ tests on an emulated GPU and AMX too; needs Linux" ON)
 set(MASKWISE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
-set(MASKWISE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for if there is an nvcc")
+set(MASKWISE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for if nvcc works")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)

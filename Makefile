@@ -4,10 +4,11 @@ PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
 CONDA := $(CURDIR)/build/conda
+OWN_NVCC := build/nvcc/nvidia/cu13/bin/nvcc
 , := ,
 CPP_FILES := $(shell find bindings examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/$(dir $(OWN_NVCC))
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Packages are installed without bytecode, and many tests start a Python of their own.
 unexport PYTHONDONTWRITEBYTECODE
@@ -123,10 +124,19 @@ install: .venv/has-demo
 	MASKWISE_CUDA=$${MASKWISE_CUDA:-$$(nvidia-smi >/dev/null 2>&1 && echo AUTO || echo OFF)} \
 		$(INSTALL) -C cmake.define.MASKWISE_TESTS=OFF
 
-# With nvcc, this compiles for each GPU that we name, and a register spill is an error.
+# On Linux, this fails unless it compiles the kernels for each GPU that we name, without a spill.
+ifeq ($(shell uname -s),Linux)
+install-with-tests: export MASKWISE_CUDA ?= ON
+ifeq ($(MASKWISE_CUDA:ON=)$(CUDACXX)$(shell command -v nvcc),)
+install-with-tests: $(OWN_NVCC)
+endif
+endif
 install-with-tests: .venv/has-test googletest
 	$(INSTALL) -C cmake.define.MASKWISE_TESTS=ON \
 		-C 'cmake.define.CMAKE_CUDA_ARCHITECTURES=80-real;89-real;90'
+
+$(OWN_NVCC): | .venv/has-build
+	$(BIN)/pip install --quiet --no-warn-conflicts --target build/nvcc --group nvcc
 
 # Installs one of pyproject.toml's dependency groups, which pip reads since 25.1.
 .venv/has-%: pyproject.toml

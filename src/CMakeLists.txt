@@ -133,7 +133,7 @@ function(add_maskwise name)
 endfunction()
 
 include(cuda/toolkit.cmake)
-if(CMAKE_CUDA_COMPILER_LOADED AND MASKWISE_CUDA)
+if(NOT maskwise_cuda_obstacle)
   add_maskwise(
     maskwise
     ${kernels}
@@ -153,6 +153,9 @@ if(CMAKE_CUDA_COMPILER_LOADED AND MASKWISE_CUDA)
   use_cuda(maskwise)
 else()
   add_maskwise(maskwise ${kernels} no_gpu.cpp)
+  # pip hides a build's warnings, so the library keeps the reason, in characters that any shell takes.
+  string(REGEX REPLACE "[^-A-Za-z0-9_ .,:/+=()']" "'" reason "${maskwise_cuda_obstacle}")
+  set_source_files_properties(no_gpu.cpp PROPERTIES COMPILE_DEFINITIONS MASKWISE_WHY_NO_CUDA="${reason}")
 endif()
 target_compile_definitions(maskwise PRIVATE ${vector_sets} ${pair_sets})
 add_library(maskwise::maskwise ALIAS maskwise)

@@ -8,11 +8,14 @@ namespace maskwise::detail::gpu {
 namespace {
 
 constexpr const char* kObstacle =
-    "the inputs are on a GPU, but this build of maskwise has no CUDA kernels. Put nvcc on the "
-    "PATH, and build it again with MASKWISE_CUDA=ON in the environment: for Python, by pip install "
-    "--force-reinstall --no-deps --no-cache-dir and its source. Or move the inputs to the CPU.";
+    "this build of maskwise has no CUDA kernels, because " MASKWISE_WHY_NO_CUDA
+    ". With nvcc 12.0 or later on the PATH, build it again with MASKWISE_CUDA=ON in the "
+    "environment: for Python, by pip install --force-reinstall --no-deps --no-cache-dir and its "
+    "source.";
 
-[[noreturn]] void refuse() { fail("attention: ", kObstacle); }
+[[noreturn]] void refuse() {
+  fail("attention: the inputs are on a GPU, but ", kObstacle, " Or move the inputs to the CPU.");
+}
 
 }  // namespace
 

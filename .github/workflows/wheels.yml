@@ -1,4 +1,4 @@
-# Builds and checks the CPU wheels and the sdist. It publishes nothing.
+# Builds and checks the wheels, with the CUDA kernels on Linux, and the sdist. It publishes nothing.
 name: Wheels
 
 on:

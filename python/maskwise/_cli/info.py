@@ -21,7 +21,7 @@ def run() -> None:
         "instruction sets": ", ".join(_core.instruction_sets()),
         "chosen": _core.instruction_set() + (f" (MASKWISE_ISA={cap})" if cap else ""),
         "threads": f"{_core.default_threads()} for NumPy arrays; tensors use PyTorch's count",
-        "cuda kernels": _core.cuda_architectures() or "not in this build",
+        **_cuda_facts(),
         **{name: _installed_version(name) for name in FRAMEWORKS},
     }
     for name, value in facts.items():
@@ -38,6 +38,22 @@ def cpu_model() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def _cuda_facts() -> dict[str, str]:
+    if not _core.cuda_architectures():
+        return {"cuda kernels": "not in this build", "gpus": f"unusable: {_core.gpu_obstacle(0)}"}
+    toolkit, driver, count = _core.cuda_versions()
+    facts = {
+        "cuda kernels": _core.cuda_architectures(),
+        "cuda toolkit": f"{toolkit // 1000}.{toolkit % 1000 // 10}",
+        "cuda driver": f"for CUDA {driver // 1000}.{driver % 1000 // 10}" if driver else "none",
+    }
+    for index in range(max(count, 1)):  # A driver that is missing or too old shows no GPU.
+        obstacle = _core.gpu_obstacle(index)
+        verdict = f"unusable: {obstacle}" if obstacle else "passes its self-check"
+        facts[f"cuda:{index}" if count else "gpus"] = verdict
+    return facts
 
 
 def _installed_version(name: str) -> str:

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.backends import cuda
 
 from .. import _core
+from .._threads import torch_gpu
+from ._mode import is_eager
 
 GPU = "cuda"
 _LARGEST_GRID = 65535  # PyTorch's kernels launch a grid axis for the batch and one for the heads.
@@ -40,7 +42,7 @@ def reason_to_leave(
 def is_usable(device: torch.device) -> bool:
     """False for a GPU that our kernels can't run on, with one warning in a process."""
     obstacle = _obstacle(device) if device.type == GPU else ""
-    if obstacle and _is_new(notice := f"maskwise: PyTorch runs the calls on {device}. {obstacle}"):
+    if obstacle and _is_new(notice := f"maskwise: PyTorch runs the calls on {device}: {obstacle}"):
         warnings.warn(notice, stacklevel=2)
     return not obstacle
 
@@ -58,10 +60,10 @@ is_usable._dynamo_marked_constant = log._dynamo_marked_constant = True  # type: 
 
 def _obstacle(gpu: torch.device) -> str:
     if torch.version.hip is not None:
-        return "It is not an NVIDIA GPU."
-    if not _core.cuda_architectures():
-        return "This build has no CUDA kernels."
-    return "" if torch.cuda.get_device_capability(gpu) >= (8, 0) else "It is older than Ampere."
+        return "it is not an NVIDIA GPU."
+    index = torch.cuda.current_device() if gpu.index is None else gpu.index
+    # A first use runs kernels, which need real memory: under a tracer, PyTorch's is not.
+    return _core.gpu_obstacle(torch_gpu(index, gpu) if is_eager() else index)
 
 
 def _has_fused_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, dropout: float) -> bool:

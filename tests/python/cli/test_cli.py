@@ -27,6 +27,23 @@ def test_info_runs_as_a_module():
     assert facts["chosen"] == "scalar (MASKWISE_ISA=scalar)"
 
 
+@pytest.mark.parametrize(
+    ("architectures", "versions", "lines"),
+    [
+        ("", (0, 0, 0), ["cuda kernels not in this build", "gpus unusable: Too old."]),
+        ("80 90", (13000, 12040, 0), ["cuda driver for CUDA 12.4", "gpus unusable: Too old."]),
+        ("80 90", (12080, 0, 0), ["cuda kernels 80 90", "cuda toolkit 12.8", "cuda driver none"]),
+        ("90", (12080, 13000, 2), ["cuda:0 unusable: Too old.", "cuda:1 passes its self-check"]),
+    ],
+)
+def test_info_says_why_a_gpu_cannot_be_used(architectures, versions, lines, monkeypatch, capsys):
+    monkeypatch.setattr(_core, "cuda_architectures", lambda: architectures)
+    monkeypatch.setattr(_core, "cuda_versions", lambda: versions)
+    monkeypatch.setattr(_core, "gpu_obstacle", lambda index: ("Too old.", "")[index])
+    assert main(["info"]) == 0
+    assert set(lines) <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+
+
 def test_unknown_instruction_set_gets_one_line(monkeypatch, capsys):
     monkeypatch.setenv("MASKWISE_ISA", "avx3")
     assert main(["info"]) == 1
