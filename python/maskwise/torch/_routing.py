@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from .. import _core
-from .._threads import torch_gpu
+from .._base.threads import torch_gpu
 from ._mode import is_eager
 
 GPU = "cuda"
