@@ -1,4 +1,4 @@
-// The table of leaves: a row for each kind, which calls its public constructor.
+// The table of leaves has a row for each kind, which calls its public constructor.
 #include "leaves.h"
 
 #include <algorithm>
@@ -82,6 +82,23 @@ const LeafKind& leaf_kind(std::string_view name) {
     throw std::invalid_argument("mask: this version has no leaf '" + std::string(name) + "'.");
   }
   return kLeafKinds[found];
+}
+
+bool MaskBuilder::join(std::string_view name) {
+  if (name != "&" && name != "|" && name != "~") return false;
+  const Mask last = pop();
+  if (name == "~") {
+    push(~last);
+  } else {
+    push(name == "&" ? pop() & last : pop() | last);
+  }
+  return true;
+}
+
+Mask MaskBuilder::pop() {
+  Mask top = std::move(stack_.at(stack_.size() - 1));
+  stack_.pop_back();
+  return top;
 }
 
 }  // namespace maskwise::python

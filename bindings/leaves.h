@@ -1,4 +1,4 @@
-// Makes a mask's leaves from their names. Python and XLA's handlers both come through here.
+// Makes a mask from the names of its nodes. Python and XLA's handlers both come through here.
 #pragma once
 
 #include <maskwise/mask.h>
@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace maskwise::python {
@@ -23,5 +24,20 @@ struct LeafKind {
 };
 
 const LeafKind& leaf_kind(std::string_view name);
+
+/// Takes an expression node by node, each operator after its operands.
+class MaskBuilder {
+ public:
+  /// Applies the operator of that name, and returns whether there is one.
+  bool join(std::string_view name);
+  void push(Mask leaf) { stack_.push_back(std::move(leaf)); }
+  /// With no nodes at all, the mask that shows everything.
+  Mask result() { return stack_.empty() ? Mask() : pop(); }
+
+ private:
+  Mask pop();
+
+  std::vector<Mask> stack_;
+};
 
 }  // namespace maskwise::python

@@ -28,7 +28,6 @@ using Maybe = std::optional<T>;
 
 // Tuples cross the boundary several times faster than bound classes are built.
 using InputFields = std::tuple<ConstView, ConstView, ConstView, Maybe<ConstView>, Maybe<ConstView>>;
-using OptionFields = std::tuple<int, Maybe<double>, Maybe<double>, double>;
 using OutputFields = std::tuple<View, Maybe<View>, Maybe<View>>;
 using UpstreamFields = std::tuple<ConstView, ConstView, ConstView, Maybe<ConstView>>;
 using GradientFields = std::tuple<View, View, View, Maybe<View>, Maybe<View>>;
@@ -40,9 +39,22 @@ Struct from(const Fields& fields) {
   return std::apply([](const auto&... field) { return Struct{field...}; }, fields);
 }
 
+/// Python's Options. nanobind would copy a named tuple before reading it.
+struct OptionFields {
+  explicit OptionFields(const nb::tuple& named)
+      : layout(static_cast<Layout>(nb::cast<int>(named[0]))),
+        scale(nb::cast<Maybe<double>>(named[1])),
+        softcap(nb::cast<Maybe<double>>(named[2])),
+        dropout(nb::cast<double>(named[3])) {}
+
+  Layout layout;
+  Maybe<double> scale;
+  Maybe<double> softcap;
+  double dropout;
+};
+
 Options make_options(const OptionFields& fields, const Seed& seed, const Runtime& runtime) {
-  const auto& [layout, scale, softcap, dropout] = fields;
-  Options options{static_cast<Layout>(layout), scale, softcap, dropout, 0, runtime};
+  Options options{fields.layout, fields.scale, fields.softcap, fields.dropout, 0, runtime};
   if (const auto* number = std::get_if<std::uint64_t>(&seed)) {
     options.seed = *number;
   } else {
@@ -75,16 +87,30 @@ Mask python_predicate(const nb::callable& answer) {
   });
 }
 
+/// A node is a name, numbers and a count of arrays. A predicate's array is its finished Mask.
+Mask make_mask(const nb::tuple& nodes, const nb::list& arrays) {
+  MaskBuilder builder;
+  std::size_t taken = 0;
+  for (const nb::handle each : nodes) {
+    const auto node = nb::borrow<nb::tuple>(each);
+    const auto name = nb::cast<std::string_view>(node[0]);
+    if (builder.join(name)) continue;
+    LeafArrays own(nb::cast<std::size_t>(node[2]));
+    if (own.size() > arrays.size() - taken)
+      throw std::invalid_argument("mask: an array is missing.");
+    if (own.size() == 1 && nb::isinstance<Mask>(arrays[taken])) {
+      builder.push(nb::cast<Mask>(arrays[taken++]));
+      continue;
+    }
+    for (auto& array : own) array = nb::cast<Maybe<ConstView>>(arrays[taken++]);
+    builder.push(leaf_kind(name).make(nb::cast<LeafNumbers>(node[1]), own));
+  }
+  return builder.result();
+}
+
 void bind_masks(nb::module_& module) {
-  nb::class_<Mask>(module, "Mask")
-      .def(nb::init<>())
-      .def("__and__", [](const Mask& a, const Mask& b) { return a & b; })
-      .def("__or__", [](const Mask& a, const Mask& b) { return a | b; })
-      .def("__invert__", [](const Mask& a) { return ~a; });
-  module.def("leaf",
-             [](std::string_view name, const LeafNumbers& numbers, const LeafArrays& arrays) {
-               return leaf_kind(name).make(numbers, arrays);
-             });
+  nb::class_<Mask>(module, "Mask").def(nb::init<>());
+  module.def("mask", &make_mask);
   module.def("predicate", &python_predicate);
 }
 
@@ -104,34 +130,39 @@ void bind_plans(nb::module_& module) {
 }
 
 void bind_attention(nb::module_& module) {
-  module.def("check", [](const InputFields& inputs, const OptionFields& options) {
+  module.def("check", [](const InputFields& inputs, const nb::tuple& named) {
+    const OptionFields options(named);
     const auto arguments = from<Inputs>(inputs);
     Runtime runtime;
     if (arguments.q.device != kHost) runtime.gpu = Gpu{.device = arguments.q.device};
     check(arguments, make_options(options, {}, runtime));
   });
   module.def("forward",
-             [](const InputFields& inputs, const MaskOrPlan& mask, const OptionFields& options,
+             [](const InputFields& inputs, const MaskOrPlan& mask, const nb::tuple& named,
                 const Seed& seed, const Processor& processor, const OutputFields& outputs) {
-               return with_runtime(processor, [&](const Runtime& runtime) {
+               const OptionFields options(named);
+               Plan plan = with_runtime(processor, [&](const Runtime& runtime) {
                  return forward(from<Inputs>(inputs), mask, make_options(options, seed, runtime),
                                 from<Outputs>(outputs));
                });
+               // Only a backward pass wants the plan, and it needs the statistics too.
+               return std::get<2>(outputs) ? Maybe<Plan>(std::move(plan)) : std::nullopt;
              });
-  module.def("backward",
-             [](const InputFields& inputs, const MaskOrPlan& mask, const OptionFields& options,
-                const Seed& seed, const Processor& processor, const UpstreamFields& upstream,
-                const GradientFields& gradients) {
-               with_runtime(processor, [&](const Runtime& runtime) {
-                 backward(from<Inputs>(inputs), mask, make_options(options, seed, runtime),
-                          from<Upstream>(upstream), from<Gradients>(gradients));
-               });
-             });
+  module.def("backward", [](const InputFields& inputs, const MaskOrPlan& mask,
+                            const nb::tuple& named, const Seed& seed, const Processor& processor,
+                            const UpstreamFields& upstream, const GradientFields& gradients) {
+    const OptionFields options(named);
+    with_runtime(processor, [&](const Runtime& runtime) {
+      backward(from<Inputs>(inputs), mask, make_options(options, seed, runtime),
+               from<Upstream>(upstream), from<Gradients>(gradients));
+    });
+  });
 }
 
 void bind_explain(nb::module_& module) {
   module.def("explain", [](const InputFields& inputs, const MaskOrPlan& mask,
-                           const OptionFields& options, const Processor& processor) {
+                           const nb::tuple& named, const Processor& processor) {
+    const OptionFields options(named);
     Explanation found = with_runtime(processor, [&](const Runtime& runtime) {
       return explain(from<Inputs>(inputs), mask, make_options(options, {}, runtime));
     });

@@ -1,9 +1,11 @@
 """The entry points: they read the plain arguments, and pick the framework's adapter."""
 
 import sys
+from collections.abc import Callable
+from functools import cache
 from typing import Literal, TypeVar, overload
 
-from ._base.arrays import Array, is_jax, is_tensor, is_tracer
+from ._base.arrays import Array, is_compiling, is_jax, is_tensor, is_tracer
 from ._base.options import read_options, read_seed
 from ._calls import numpy
 from ._calls.plan import Plan, make_plan, read_mask
@@ -84,7 +86,8 @@ def attention(
         An array of the kind, dtype and layout of ``q``. A query that sees no key gives zeros.
     """
     options = read_options(layout, scale, softcap, dropout)
-    mask, bias = read_mask(mask, bias)
+    if bias is not None or not (mask is None or type(mask) is Mask):
+        mask, bias = read_mask(mask, bias)
     if not is_tensor(q):
         if "jax" in sys.modules and _needs_jax((q, k, v), mask, (bias, sinks, seed)):
             from .jax._attend import attend
@@ -94,9 +97,18 @@ def attention(
         return numpy.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
     if seed is not None and type(seed) is not int:  # Reading an int would fix it in a graph.
         seed = read_seed(seed)
+    # An import statement shows in a small call, and torch.compile warns of a cache.
+    adapter = _torch_adapter() if is_compiling() else _kept_torch_adapter()
+    return adapter(q, k, v, mask, bias, sinks, options, seed, return_lse)
+
+
+def _torch_adapter() -> Callable[..., Array]:
     import maskwise.torch._attend as adapter
 
-    return adapter.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
+    return adapter.attend
+
+
+_kept_torch_adapter = cache(_torch_adapter)
 
 
 def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd") -> Plan:

@@ -66,9 +66,10 @@ def as_traceable(value: Array) -> Array:
 
 
 def describe(array: Array, argument: str) -> Descriptor:
-    if isinstance(array, np.ndarray) or not is_tensor(array):
-        return _describe_numpy(to_numpy(array, argument), argument)
-    return describe_tensor(array, argument)
+    torch = sys.modules.get("torch")
+    if torch is not None and type(array) is not np.ndarray and isinstance(array, torch.Tensor):
+        return describe_tensor(array, argument)
+    return _describe_numpy(to_numpy(array, argument), argument)
 
 
 def describe_optional(array: Array | None, argument: str) -> Descriptor | None:

@@ -20,7 +20,13 @@ class Options(NamedTuple):
     dropout: float = 0.0
 
 
+_PLAIN = {name: Options(index) for index, name in enumerate(LAYOUTS)}
+
+
 def read_options(layout: str, scale: Any, softcap: Any, dropout: Any) -> Options:
+    is_plain = softcap is None and type(dropout) is float and dropout == 0 and layout in LAYOUTS
+    if is_plain and (scale is None or type(scale) is float):  # Spares the calls below.
+        return _PLAIN[layout] if scale is None else Options(LAYOUTS.index(layout), scale)
     return Options(
         read_layout(layout),
         None if scale is None else _number(scale, "scale"),

@@ -1,13 +1,12 @@
 """The nodes of an expression, and all that can be done with them without naming a leaf."""
 
-from __future__ import annotations
-
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import filterfalse, islice
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from .. import _pickles
 from .._base.arrays import Array
+from .pytrees import register_pytree
 
 Result = TypeVar("Result")
 ExpressionT = TypeVar("ExpressionT", bound="Expression")
@@ -29,116 +28,133 @@ class Kind(NamedTuple):
     """0 or -1: an entry that is valid everywhere, and so can stand in for unknown ones."""
 
 
-KINDS: dict[str, Kind] = {}  # leaves.py fills it in.
-
-OPERATORS: dict[str, Callable[..., Any]] = {
-    "&": operator.and_,
-    "|": operator.or_,
-    "~": operator.invert,
-}
+OPERATORS = ("&", "|", "~")
+KINDS = dict.fromkeys(OPERATORS, Kind())  # leaves.py adds the leaves.
 
 
 class Node(NamedTuple):
-    """A leaf with its arguments, or an operator."""
+    """A leaf or an operator."""
 
     name: str
     numbers: tuple[int, ...] = ()
-    arrays: tuple[Array, ...] = ()
+    arity: int = 0
+    """How many of the expression's arrays are this node's."""
 
 
 Nodes: TypeAlias = tuple[Node, ...]
-"""Each operator follows its operands. So nothing recurses, however deep the expression is."""
+Arrays: TypeAlias = tuple[Array, ...]
 
 
 class Expression:
-    __slots__ = ("_nodes",)
+    """Frozen nodes, which compilers take as constants, and their arrays, which they may trace.
 
-    def __init__(self, _nodes: Nodes) -> None:
-        self._nodes = _nodes
+    Each operator follows its operands, so that nothing recurses, however deep the expression is.
+    An array that is left out is None.
+    """
+
+    __slots__ = ("_arrays", "_nodes")
+    _nodes: Nodes
+    _arrays: Arrays
+
+    def __init__(self, *parts: Any) -> None:
+        """Takes those two, or a flat code, as 0.1.0's pickles give ``maskwise._masks.Mask``."""
+        self._nodes, self._arrays = parts if len(parts) == 2 else _read_flat(*parts)
+        register_pytree(type(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _pickles.reduce(type(self).__name__, *write_flat(self))
 
     def __repr__(self) -> str:
-        def text(leaf: Node) -> str:
+        def text(leaf: Node, _arrays: Arrays) -> str:
             own = KINDS[leaf.name].text
             return f"{leaf.name}(...)" if own is None else own(*leaf.numbers)
 
-        whole = fold(
-            self, text, {"&": "({} & {})".format, "|": "({} | {})".format, "~": "~{}".format}
-        )
+        whole = fold(self, text, lambda sign, a, b=None: f"({a} {sign} {b})" if b else sign + a)
         return whole[1:-1] if whole.startswith("(") else whole
 
 
+def write_flat(expression: Expression) -> tuple[str, tuple[int, ...], Arrays]:
+    """The flat code that operators, XLA and pickles take: all names, all numbers and all arrays."""
+    numbers = tuple([number for node in expression._nodes for number in node.numbers])
+    return " ".join([node.name for node in expression._nodes]), numbers, expression._arrays
+
+
+def _read_flat(steps: str, numbers: Sequence[int], arrays: Sequence[Array]) -> tuple[Nodes, Arrays]:
+    nodes, rest = [], iter(numbers)
+    for name in steps.split():
+        if name not in KINDS:
+            raise ValueError(f"mask holds a {name!r}, which only a later maskwise knows.")
+        kind = KINDS[name]
+        nodes.append(Node(name, tuple(islice(rest, kind.numbers)), len(kind.arrays)))
+    return tuple(nodes), tuple(arrays)
+
+
+def nodes_with_arrays(expression: Expression) -> Iterator[tuple[Node, Arrays]]:
+    rest = iter(expression._arrays)
+    return ((node, tuple(islice(rest, node.arity))) for node in expression._nodes)
+
+
 def fold(
-    expression: Expression,
-    on_leaf: Callable[[Node], Result],
-    operators: Mapping[str, Callable[..., Result]] = OPERATORS,
+    expression: Expression, on_leaf: Callable[[Node, Arrays], Result], join: Callable[..., Result]
 ) -> Result:
-    """Visits the leaves from left to right, and joins their results."""
+    """Visits the leaves from left to right. `join` gets an operator, and its operands' results."""
     stack: list[Result] = []
-    for node in expression._nodes:
-        if node.name not in operators:
-            stack.append(on_leaf(node))
-        elif node.name == "~":
-            stack[-1] = operators["~"](stack[-1])
+    for node, arrays in nodes_with_arrays(expression):
+        if node.name in OPERATORS:
+            count = 1 if node.name == "~" else 2
+            stack[-count:] = [join(node.name, *stack[-count:])]
         else:
-            second = stack.pop()
-            stack[-1] = operators[node.name](stack[-1], second)
+            stack.append(on_leaf(node, arrays))
     return stack[0]
 
 
-def arrays_of(expression: Expression) -> tuple[Array | None, ...]:
-    """From left to right, with None for each that is left out."""
-    nodes = expression._nodes
-    return nodes[0].arrays if len(nodes) == 1 else tuple([x for node in nodes for x in node.arrays])
+def arrays_of(expression: Expression) -> Arrays:
+    return expression._arrays
 
 
 def axes_of(expression: Expression) -> list[str]:
     """For each of its arrays."""
-    return [KINDS[node.name].axes for node in expression._nodes for _ in node.arrays]
+    return [KINDS[node.name].axes for node in expression._nodes for _ in range(node.arity)]
 
 
 def names_in(expression: Expression) -> set[str]:
     return {node.name for node in expression._nodes}
 
 
-def is_opaque(expression: Expression) -> bool:
-    return any(KINDS[x.name].is_opaque for x in expression._nodes if x.name in KINDS)
-
-
 def is_same(expression: Expression, without_arrays: Expression) -> bool:
     return expression._nodes == without_arrays._nodes
 
 
+def is_opaque(expression: Expression) -> bool:
+    return any(KINDS[node.name].is_opaque for node in expression._nodes)
+
+
 def needs_gradient(expression: Expression) -> bool:
-    return any(getattr(array, "requires_grad", False) for array in arrays_of(expression))
+    for array in expression._arrays:
+        if array is not None and getattr(array, "requires_grad", False):
+            return True
+    return False
 
 
-def map_nodes(expression: ExpressionT, change: Callable[[Node], Node]) -> ExpressionT:
-    return type(expression)(tuple(map(change, expression._nodes)))
-
-
-def with_arrays(expression: ExpressionT, arrays: Iterable[Array | None]) -> ExpressionT:
-    """The same expression over other arrays, in the order of `arrays_of`."""
-    rest = iter(arrays)
-    return map_nodes(expression, lambda x: Node(x.name, x.numbers, _take(rest, len(x.arrays))))
+def with_arrays(expression: ExpressionT, arrays: Iterable[Array]) -> ExpressionT:
+    return type(expression)(expression._nodes, tuple(arrays))
 
 
 def map_arrays(expression: ExpressionT, change: Callable[[Array], Array]) -> ExpressionT:
-    return with_arrays(
-        expression, [None if x is None else change(x) for x in arrays_of(expression)]
-    )
+    return with_arrays(expression, [None if x is None else change(x) for x in expression._arrays])
 
 
 def split_biases(
     mask: ExpressionT, is_learned: Callable[[Array], bool], refusal: str
-) -> tuple[ExpressionT | None, list[Array]]:
+) -> tuple[ExpressionT | None, Arrays]:
     """Returns the mask without its learned arrays, and those.
 
     A float array that ``&`` joins to the whole means what a bias does, and so can get a gradient.
     One under another operator is an error, whose text is `refusal` with that operator put in.
     """
 
-    def on_leaf(leaf: Node) -> tuple[Nodes, list[Array]]:
-        learned = list(filter(is_learned, leaf.arrays))
+    def on_leaf(leaf: Node, arrays: Arrays) -> tuple[Nodes, Arrays]:
+        learned = tuple(filter(is_learned, arrays))
         if learned and leaf.name != "dense":
             raise ValueError(
                 f"mask holds a {leaf.name} array that requires a gradient, which only a strided "
@@ -146,36 +162,11 @@ def split_biases(
             )
         return () if learned else (leaf,), learned
 
-    def join(symbol: str, *operands: tuple[Nodes, list[Array]]) -> tuple[Nodes, list[Array]]:
-        learned = [array for _, found in operands for array in found]
-        if learned and symbol != "&":
-            raise ValueError(refusal.format(symbol))
-        kept: Nodes = sum((nodes for nodes, _ in operands), ())
-        return (*kept, Node(symbol)) if all(nodes for nodes, _ in operands) else kept, learned
+    def join(sign: str, *operands: tuple[Nodes, Arrays]) -> tuple[Nodes, Arrays]:
+        kept, learned = (sum(parts, ()) for parts in zip(*operands, strict=True))
+        if learned and sign != "&":
+            raise ValueError(refusal.format(sign))
+        return (*kept, Node(sign)) if all(nodes for nodes, _ in operands) else kept, learned
 
-    rest, learned = fold(mask, on_leaf, {symbol: partial(join, symbol) for symbol in OPERATORS})
-    return type(mask)(rest) if rest else None, learned
-
-
-def write_flat(expression: Expression) -> tuple[str, tuple[int, ...], tuple[Array | None, ...]]:
-    """The flat code that operators, XLA and pickles take: all names, all numbers and all arrays."""
-    nodes = expression._nodes
-    numbers = tuple([number for node in nodes for number in node.numbers])
-    return " ".join([node.name for node in nodes]), numbers, arrays_of(expression)
-
-
-def read_flat(steps: str, numbers: Sequence[int], arrays: Sequence[Array | None]) -> Nodes:
-    own_numbers, own_arrays = iter(numbers), iter(arrays)
-    nodes = []
-    for name in steps.split():
-        kind = Kind() if name in OPERATORS else KINDS.get(name)
-        if kind is None:
-            raise ValueError(f"mask holds a {name!r}, which only a later maskwise knows.")
-        nodes.append(
-            Node(name, _take(own_numbers, kind.numbers), _take(own_arrays, len(kind.arrays)))
-        )
-    return tuple(nodes)
-
-
-def _take(values: Iterator[Result], count: int) -> tuple[Result, ...]:
-    return tuple([next(values) for _ in range(count)])
+    rest, learned = fold(mask, on_leaf, join)
+    return type(mask)(rest, tuple(filterfalse(is_learned, mask._arrays))) if rest else None, learned

@@ -44,7 +44,7 @@ def causal(align: Align = "top_left") -> Mask:
     With ``align="bottom_right"``, when ``j <= i + len_k - len_q``. Positions and lengths are those
     of the sequence that a `padding`, `documents` or `ragged` mask joined by ``&`` defines.
     """
-    return window(None, 0, align)
+    return Mask((Node("window", (UNBOUNDED, 0, _read_align(align))),), ())
 
 
 def window(left: int | None, right: int | None, align: Align = "top_left") -> Mask:
@@ -53,7 +53,7 @@ def window(left: int | None, right: int | None, align: Align = "top_left") -> Ma
     ``align`` and the counting of positions are as for `causal`.
     """
     numbers = (_reach(left, "left"), _reach(right, "right"), _read_align(align))
-    return Mask((Node("window", numbers),))
+    return Mask((Node("window", numbers),), ())
 
 
 def prefix(lengths: int | Array) -> Mask:
@@ -107,12 +107,12 @@ def predicate(fn: Predicate) -> Mask:
     """
     if not callable(fn):
         raise TypeError(f"predicate: fn is a {type(fn).__name__}; expected fn(b, h, i, j).")
-    return Mask((Node("predicate", (), (fn,)),))
+    return Mask((Node("predicate", (), 1),), (fn,))
 
 
 def alibi(slopes: Array, align: Align = "top_left") -> Bias:
     """Adds ``-slopes[b, h] * |i - j|``, with positions counted as for `causal`."""
-    return Bias((Node("alibi", (_read_align(align),), (slopes,)),))
+    return Bias((Node("alibi", (_read_align(align),), 1),), (slopes,))
 
 
 def _read_align(align: Align) -> int:
@@ -134,13 +134,14 @@ def _indexed(kind: str, *values: Array | None) -> Mask:
     names = KINDS[kind].arrays
     if values[0] is None:
         raise TypeError(f"{kind}: {names[0]} is None; expected integers.")
-    arrays = [_indices(value, f"{kind}: {name}") for name, value in zip(names, values, strict=True)]
-    return Mask((Node(kind, (), tuple(arrays)),))
+    arrays = list(values)
+    for place, value in enumerate(values):
+        if value is not None:
+            arrays[place] = _indices(value, f"{kind}: {names[place]}")
+    return Mask((Node(kind, (), len(names)),), tuple(arrays))
 
 
-def _indices(value: Array | None, argument: str) -> Array | None:
-    if value is None:
-        return None
+def _indices(value: Array, argument: str) -> Array:
     value = as_traceable(value)
     if is_tensor(value):
         is_integer = not (value.is_floating_point() or value.is_complex())

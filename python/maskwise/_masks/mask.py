@@ -7,41 +7,26 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _pickles
 from .._base.arrays import Array, as_traceable, is_jax, is_plain_tensor, is_tensor, to_numpy
 from .alone import plan_alone
-from .expression import Expression, Node, read_flat, write_flat
-from .pytrees import register_pytree
+from .expression import Expression, Node
 from .sparse import is_sparse
 
 _AND, _OR, _NOT = Node("&"), Node("|"), Node("~")
+_DENSE = (Node("dense", (), 1),)
 _TENSOR_OPERATORS = {
     **dict.fromkeys(("__and__", "__rand__", "and_", "bitwise_and"), _AND),
     **dict.fromkeys(("__or__", "__ror__", "or_", "bitwise_or"), _OR),
 }
 
 
-class _Value(Expression):
-    """It can be pickled, and is a pytree of JAX."""
-
-    __slots__ = ()
-
-    def __init__(self, _nodes: Any, *_rest: Any) -> None:
-        """Takes nodes or a flat code. Pickles of 0.1.0 call ``maskwise._masks.Mask`` with one."""
-        self._nodes = read_flat(_nodes, *_rest) if _rest else _nodes
-        register_pytree(type(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _pickles.reduce(type(self).__name__, *write_flat(self))
-
-
-class Bias(_Value):
+class Bias(Expression):
     """A formula that is added to the scores. It goes in ``bias``, where an array would."""
 
     __slots__ = ()
 
 
-class Mask(_Value):
+class Mask(Expression):
     """Says which keys each query sees. Combine masks with ``&``, ``|`` and ``~``.
 
     A mask refers to the arrays it was given, and reads them anew in every call.
@@ -85,7 +70,8 @@ class Mask(_Value):
         return _join(as_mask(args[0]), as_mask(args[1]), symbol)
 
     def __invert__(self) -> Mask:
-        return Mask(self._nodes[:-1] if self._nodes[-1].name == "~" else (*self._nodes, _NOT))
+        nodes = self._nodes
+        return Mask(nodes[:-1] if nodes[-1].name == "~" else (*nodes, _NOT), self._arrays)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A Mask has no truth value. Combine masks with &, | and ~, not and/or/not.")
@@ -102,11 +88,11 @@ def dense(array: Array) -> Mask:
     hidden, and the stored ones are read as above.
     """
     if is_plain_tensor(array):
-        return Mask((Node("dense", (), (array,)),))
+        return Mask(_DENSE, (array,))
     if type(array).__name__ == "CausalBias":  # A tensor whose entries mean nothing.
         raise TypeError("mask is PyTorch's CausalBias; expected causal(), with its alignment.")
     if is_sparse(array):
-        return Mask((Node("sparse", (), (array,)),))
+        return Mask((Node("sparse", (), 1),), (array,))
     array = as_traceable(array)
     if not (is_tensor(array) or is_jax(array)):
         converted = to_numpy(array, "mask")
@@ -115,7 +101,7 @@ def dense(array: Array) -> Mask:
             kind = type(array).__name__
             raise TypeError(f"mask is a {kind}; expected a Mask or an array.{advice}")
         array = converted
-    return Mask((Node("dense", (), (array,)),))
+    return Mask(_DENSE, (array,))
 
 
 def as_mask(value: Mask | Array) -> Mask:
@@ -124,8 +110,8 @@ def as_mask(value: Mask | Array) -> Mask:
 
 def with_bias(mask: Mask | None, bias: Bias) -> Mask:
     """The library plans a formula with the mask, in whose sequences it counts positions."""
-    return Mask(bias._nodes) if mask is None else _join(mask, bias, _AND)
+    return Mask(bias._nodes, bias._arrays) if mask is None else _join(mask, bias, _AND)
 
 
 def _join(a: Expression, b: Expression, operator: Node) -> Mask:
-    return Mask(a._nodes + b._nodes + (operator,))
+    return Mask(a._nodes + b._nodes + (operator,), a._arrays + b._arrays)

@@ -2,35 +2,31 @@
 
 import sys
 import threading
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from .._base.arrays import Array, is_compiling
-from .expression import Expression, Nodes, arrays_of, with_arrays
 
 _lock = threading.Lock()
 _registered: set[type] = set()
 
 
-def register_pytree(kind: type[Expression]) -> None:
+def register_pytree(kind: type) -> None:
     """Does nothing until the program has imported JAX, so each new mask tries again."""
     jax = sys.modules.get("jax")
     if jax is None or is_compiling() or kind in _registered or not hasattr(jax, "tree_util"):
         return
 
-    def unflatten(nodes: Nodes, arrays: Any) -> Expression:
-        return with_arrays(kind(nodes), arrays)
+    def flatten(mask: Any) -> tuple[list[Any], object]:
+        return list(map(_child, mask._arrays)), mask._nodes
 
     with _lock:
         if kind not in _registered:
-            jax.tree_util.register_pytree_node(kind, _flatten, unflatten)
+            jax.tree_util.register_pytree_node(
+                kind, flatten, lambda nodes, x: kind(nodes, tuple(x))
+            )
             _registered.add(kind)
-
-
-def _flatten(mask: Expression) -> tuple[list[Any], Nodes]:
-    return list(map(_child, arrays_of(mask))), with_arrays(mask, repeat(None))._nodes
 
 
 def _child(array: Array) -> Any:

@@ -1,12 +1,11 @@
 """Reads PyTorch's sparse tensors and SciPy's sparse matrices as lists of entries."""
 
 import sys
-from collections.abc import Sequence
 
 import numpy as np
 
 from .._base.arrays import Array, is_tensor
-from .expression import Node
+from .expression import ExpressionT, Node, nodes_with_arrays
 
 
 def is_sparse(value: object) -> bool:
@@ -23,11 +22,20 @@ def is_sparse(value: object) -> bool:
     return scipy_sparse is not None and bool(scipy_sparse.issparse(value))
 
 
-def with_entries(node: Node) -> Node:
-    """Gives a sparse leaf its shape as numbers, and its coordinates and values as arrays."""
-    if node.name != "sparse":
-        return node
-    (array,) = node.arrays
+def with_entries(mask: ExpressionT) -> ExpressionT:
+    """Gives each sparse leaf its shape as numbers, and its coordinates and values as arrays."""
+    nodes: list[Node] = []
+    arrays: list[Array] = []
+    for node, own in nodes_with_arrays(mask):
+        if node.name == "sparse":
+            shape, own = tuple(own[0].shape), _entries(own[0])
+            node = Node(node.name, shape, len(own))
+        nodes.append(node)
+        arrays += own
+    return type(mask)(tuple(nodes), tuple(arrays))
+
+
+def _entries(array: Array) -> tuple[Array, ...]:
     if is_tensor(array):
         if array.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise ValueError(
@@ -40,18 +48,12 @@ def with_entries(node: Node) -> Node:
                 "Make it with .to_sparse()."
             )
         entries = array.detach().to_sparse_coo()
-        coordinates, values = entries._indices(), entries._values()
-    else:
-        coordinates, values = _scipy_entries(array)
-    return Node(node.name, tuple(array.shape), (*coordinates, values))
-
-
-def _scipy_entries(matrix: Array) -> tuple[Sequence[Array], Array]:
-    if matrix.format != "dia":
-        entries = matrix.tocoo()
-        return (entries.row, entries.col) if entries.ndim == 2 else entries.coords, entries.data
-    # Its own conversion drops zeros, which in a float mask are visible pairs.
-    rows = np.arange(matrix.data.shape[1]) - matrix.offsets[:, None]
-    columns = np.broadcast_to(np.arange(matrix.data.shape[1]), rows.shape)
-    inside = (rows >= 0) & (rows < matrix.shape[0]) & (columns < matrix.shape[1])
-    return (rows[inside], columns[inside]), matrix.data[inside]
+        return *entries._indices(), entries._values()
+    if array.format != "dia":
+        entries = array.tocoo()
+        return *((entries.row, entries.col) if entries.ndim == 2 else entries.coords), entries.data
+    # SciPy's own conversion drops zeros, which in a float mask are visible pairs.
+    rows = np.arange(array.data.shape[1]) - array.offsets[:, None]
+    columns = np.broadcast_to(np.arange(array.data.shape[1]), rows.shape)
+    inside = (rows >= 0) & (rows < array.shape[0]) & (columns < array.shape[1])
+    return rows[inside], columns[inside], array.data[inside]

@@ -15,7 +15,6 @@ from .._base.threads import OWN_THREADS
 from .._calls.checks import check_mask
 from .._calls.plan import Plan, check_shape
 from .._masks import Mask, as_mask, lower, map_arrays, window
-from .._masks.expression import map_nodes
 from .._masks.pytrees import refuse_wrapping
 from .._masks.sparse import is_sparse, with_entries
 from ._predicates import bits_of, evaluate
@@ -50,7 +49,7 @@ def plan(mask: Any, q: Any, k: Any, layout: str) -> Plan:
 
 def as_operand(mask: Mask | Plan, shape: Shape) -> Mask:
     """As the handler reads it: a predicate holds its bits, and a sparse matrix its entries."""
-    in_entries = map_nodes(_settled(mask, shape), with_entries)
+    in_entries = with_entries(_settled(mask, shape))
     return map_arrays(in_entries, lambda x: bits_of(x) if callable(x) else _as_array(x))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -142,12 +141,12 @@ def _attend_and_save(call: Call, primals: Any) -> tuple[tuple[Array, Array | Non
     def is_learned(primal: Any) -> bool:
         return primal is not None and primal.perturbed
 
-    places: list[int] = []
+    places: tuple[int, ...] = ()
     if primals.mask is not None:
         numbered = [i if is_learned(x) else None for i, x in enumerate(arrays_of(primals.mask))]
         mask = with_arrays(primals.mask, numbered)
         _, places = split_biases(mask, lambda place: place is not None, _REFUSAL)
-    learned = _Learned(is_learned(primals.bias), is_learned(primals.sinks), tuple(places))
+    learned = _Learned(is_learned(primals.bias), is_learned(primals.sinks), places)
     operands = custom_vjp_primal_tree_values(primals)
     out, lse, statistics = _forward(call, operands)
     return (out, lse), (operands, learned, out, statistics)
@@ -171,9 +170,9 @@ def _gradients(call: Call, saved: Any, cotangents: Any) -> tuple[Any]:
 
     mask = None
     if learned.arrays:
-        mask = with_arrays(
-            operands.mask, (by_trading(i) if i in learned.arrays else None for i in count())
-        )
+        places = range(len(arrays_of(operands.mask)))
+        found = [by_trading(place) if place in learned.arrays else None for place in places]
+        mask = with_arrays(operands.mask, found)
     return (Operands._make([*map(_fit, gradients, operands), None, None, None, mask]),)
 
 

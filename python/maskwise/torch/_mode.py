@@ -24,7 +24,7 @@ def is_eager() -> bool:
         or torch_private.count_dispatch_modes()
         or torch_private.is_in_dispatch_mode()  # Pre-dispatch modes are not counted.
         or torch_private.is_tracing()
-        or in_forward_mode()
+        or torch_private.forward_level() >= 0
     )
 
 

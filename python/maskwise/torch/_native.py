@@ -22,14 +22,15 @@ def forward(
     seed: int | Tensor,
     with_lse: bool,
     with_statistics: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, _core.Plan]:
-    """Returns the output, the log-sum-exp, the statistics that backward needs, and the plan."""
+) -> tuple[Tensor, Tensor | None, Tensor | None, _core.Plan | None]:
+    """Returns the output, the log-sum-exp, and for backward the statistics and the plan."""
     described = describe_inputs(inputs, describe_tensor)
     q = inputs[0]
     _, code, shape, _, _ = described[0]
-    if q.numel() + inputs[2].numel() > LARGE:
+    is_usual = shape == described[2][2] and len(shape) == 4 and options.layout == 0
+    if q.numel() + (0 if is_usual else inputs[2].numel()) > LARGE:
         _core.check(described, options)
-    if shape == described[2][2] and len(shape) == 4 and options.layout == 0:  # Spares microseconds.
+    if is_usual:  # Spares microseconds.
         out = torch.empty_like(q)
         lse = _empty_sums(q, shape[:3]) if with_lse else None
         statistics = _empty_sums(q, (shape[0], shape[1], shape[2], 2)) if with_statistics else None
@@ -113,7 +114,7 @@ def fit_gradients(gradients: Inputs, inputs: Inputs) -> Inputs:
 
 
 def _read(seed: int | Tensor) -> int | Descriptor:
-    return describe_tensor(seed, "seed") if isinstance(seed, Tensor) else seed
+    return seed if isinstance(seed, int) else describe_tensor(seed, "seed")
 
 
 def _empty_twin(described: Descriptor) -> Descriptor:
