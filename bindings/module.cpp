@@ -67,10 +67,10 @@ ShapeFields fields_of(const Shape& shape) {
   return {shape.batch, shape.heads, shape.queries, shape.keys};
 }
 
-/// A NumPy array that takes a vector of one-byte elements over.
+/// A NumPy array that takes a vector over.
 template <class Element, class Stored>
 nb::object to_numpy(std::vector<Stored> elements, std::initializer_list<std::int64_t> shape) {
-  static_assert(sizeof(Element) == 1 && sizeof(Stored) == 1);
+  static_assert(sizeof(Element) == sizeof(Stored));
   using Vector = std::vector<Stored>;
   auto* held = new Vector(std::move(elements));
   const nb::capsule owner(held, [](void* vector) noexcept { delete static_cast<Vector*>(vector); });
@@ -78,13 +78,24 @@ nb::object to_numpy(std::vector<Stored> elements, std::initializer_list<std::int
   return nb::ndarray<nb::numpy, Element>(held->data(), sizes.size(), sizes.data(), owner).cast();
 }
 
-/// `answer(first, size)` returns a descriptor.
-Mask python_predicate(const nb::callable& answer) {
-  return predicate_by_region([answer](const Region& region, const RegionReader& read) {
+/// `answer(first, size)` returns a descriptor, and so does `answer_list(indices)`, which gets an
+/// array for each axis.
+Mask python_predicate(const nb::callable& answer, const nb::callable& answer_list) {
+  const auto for_region = [answer](const Region& region, const RegionReader& read) {
     const nb::gil_scoped_acquire acquire;
     const nb::object descriptor = answer(region.first, region.size);
     read(nb::cast<ConstView>(descriptor));
-  });
+  };
+  return predicate_by_region(for_region,
+                             [answer_list](const PairList& pairs, const RegionReader& read) {
+                               const nb::gil_scoped_acquire acquire;
+                               nb::list indices;
+                               for (const auto& axis : pairs) {
+                                 indices.append(to_numpy<std::int64_t>(axis, {std::ssize(axis)}));
+                               }
+                               const nb::object descriptor = answer_list(indices);
+                               read(nb::cast<ConstView>(descriptor));
+                             });
 }
 
 /// A node is a name, numbers and a count of arrays. A predicate's array is its finished Mask.
@@ -116,7 +127,7 @@ void bind_masks(nb::module_& module) {
 
 void bind_plans(nb::module_& module) {
   nb::class_<Plan>(module, "Plan").def("to_dense", [](const Plan& plan) {
-    DenseMask dense = to_dense(plan);
+    DenseMask dense = with_runtime(Threads{}, std::bind_front(to_dense, plan));
     const auto [batch, heads, queries, keys] = dense.shape;
     return to_numpy<bool>(std::move(dense.visible), {batch, heads, queries, keys});
   });

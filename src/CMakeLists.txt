@@ -24,6 +24,8 @@ add_library(
   encoder/tokens.cpp
   mask/arguments.cpp
   mask/array_scan.cpp
+  mask/bias_copy.cpp
+  mask/binder.cpp
   mask/division.cpp
   mask/float_layers.cpp
   mask/index_array.cpp
@@ -34,8 +36,10 @@ add_library(
   mask/select.cpp
   mask/sequences.cpp
   mask/span_algebra.cpp
+  mask/span_union.cpp
   mask/sparse_array.cpp
   mask/terms.cpp
+  mask/wanted.cpp
   partition/fingerprint.cpp
   partition/restricted.cpp
   partition/survey.cpp

@@ -2,6 +2,7 @@
 #include <maskwise/maskwise.h>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "check.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -87,7 +88,8 @@ Plan plan(const Mask& mask, const Shape& shape, const Runtime& runtime) {
   return make_plan(mask, shape, {}, true, runtime);
 }
 
-DenseMask to_dense(const Plan& plan) {
+DenseMask to_dense(const Plan& plan, const Runtime& runtime) {
+  const detail::Interruptible interruptible(runtime);
   return needing_memory("a dense mask", plan.shape(), [&] {
     const detail::PlanData& data = plan.data();
     return data.gpu ? detail::expand(detail::gpu::host_copy(data)) : detail::expand(data);

@@ -100,11 +100,18 @@ struct Region {
   std::array<std::int64_t, 4> size;
 };
 
+/// Some pairs, one by one: their batch rows, heads, queries and keys.
+using PairList = std::array<std::vector<std::int64_t>, 4>;
+
 using RegionReader = std::function<void(const ConstView&)>;
 
 /// A predicate that answers for a region at once, by calling `read` once with a bool array that
 /// broadcasts to it. An axis that it broadcasts along for one region, it must for all.
-Mask predicate_by_region(std::function<void(const Region&, const RegionReader& read)> answer);
+/// `answer_list`, if given, is asked instead where the rest of the mask shows few of a region's
+/// pairs, and gives a bool for each pair.
+Mask predicate_by_region(
+    std::function<void(const Region&, const RegionReader& read)> answer,
+    std::function<void(const PairList&, const RegionReader& read)> answer_list = {});
 
 Mask operator&(const Mask& a, const Mask& b);
 Mask operator|(const Mask& a, const Mask& b);

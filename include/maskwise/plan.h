@@ -52,6 +52,7 @@ struct DenseMask {
   std::vector<std::uint8_t> visible;  ///< 1 or 0 for each pair, row-major.
 };
 
-DenseMask to_dense(const Plan& plan);
+/// Only the runtime's `poll` is used.
+DenseMask to_dense(const Plan& plan, const Runtime& runtime = {});
 
 }  // namespace maskwise

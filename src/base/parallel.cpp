@@ -20,6 +20,16 @@ constexpr std::chrono::milliseconds kPollInterval{200};
 /// Ends a task after another has failed.
 struct Stopped : std::exception {};
 
+/// An Interruptible's.
+thread_local const std::function<void()>* lone_poll = nullptr;
+
+void poll_if_due(const std::function<void()>& poll) {
+  thread_local Clock::time_point due{};
+  if (Clock::now() < due) return;
+  poll();
+  due = Clock::now() + kPollInterval;
+}
+
 class Team {
  public:
   Team(const Runtime& runtime, Index count, const std::function<void(Index)>& task)
@@ -47,7 +57,7 @@ class Team {
     if (has_failed_.load(std::memory_order_relaxed)) throw Stopped();
     // The clock takes as long to read as the smallest steps of work do.
     thread_local unsigned calls = 0;
-    if (++calls % 8 == 0 && polls()) poll_if_due();
+    if (++calls % 8 == 0 && polls()) poll_if_due(poll_);
   }
 
   void rethrow() const {
@@ -61,13 +71,6 @@ class Team {
   static constexpr std::chrono::milliseconds kLongTime{20};
 
   bool polls() const { return poll_ && std::this_thread::get_id() == caller_; }
-
-  void poll_if_due() const {
-    thread_local Clock::time_point due{};
-    if (Clock::now() < due) return;
-    poll_();
-    due = Clock::now() + kPollInterval;
-  }
 
   /// The others may have long tasks left, and only this thread can ask whether to stop them.
   void poll_until_finished() {
@@ -117,8 +120,17 @@ void parallel_for(const Runtime& runtime, Index count, const std::function<void(
 }
 
 void allow_interruption() {
-  if (Team::current != nullptr) Team::current->check();
+  if (Team::current != nullptr) {
+    Team::current->check();
+  } else if (lone_poll != nullptr) {
+    poll_if_due(*lone_poll);
+  }
 }
+
+Interruptible::Interruptible(const Runtime& runtime)
+    : outer_(std::exchange(lone_poll, runtime.poll ? &runtime.poll : nullptr)) {}
+
+Interruptible::~Interruptible() { lone_poll = outer_; }
 
 Runtime sized_for(const Runtime& runtime, double nanoseconds) {
   // Handing work to a thread that is already spinning takes a few microseconds.

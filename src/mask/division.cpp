@@ -1,6 +1,8 @@
 // Checks the arguments of padding, documents and ragged, and labels tokens by them.
 #include "mask/division.h"
 
+#include "base/parallel.h"
+
 namespace maskwise::detail {
 namespace {
 
@@ -52,6 +54,7 @@ void fill(const Ragged& mask, Index batches, Sides& sides) {
 
 std::vector<Piece> equal_ids(const IndexArray& ids, Index batch, bool clamps) {
   std::vector<Piece> pieces;
+  Ticker ticker;
   for (Index begin = 0, end = 0; begin < ids.size(); begin = end) {
     const Index id = ids.at(batch, begin);
     while (end < ids.size() && ids.at(batch, end) == id) ++end;
@@ -59,6 +62,7 @@ std::vector<Piece> equal_ids(const IndexArray& ids, Index batch, bool clamps) {
       ids.reject_entry(batch, begin, " or more; expected an id below that.");
     }
     if (id >= 0) pieces.push_back({{begin, end}, id});
+    ticker.tick(8 * (end - begin));
   }
   return pieces;
 }
@@ -106,12 +110,14 @@ std::vector<Piece> label_tokens(const Side& side, Index batch, bool clamps) {
 
   std::vector<Piece> pieces;
   Range slot{0, side.offsets ? side.offsets->at(batch, 0) : 0};
+  Ticker ticker;
   for (Index label = 0; label < (side.offsets ? side.offsets->size() - 1 : 1); ++label) {
     slot = {slot.end, side.offsets ? side.offsets->at(batch, label + 1) : side.tokens};
     slot.end = std::max(slot.begin, slot.end);
     const Index length = side.lengths ? side.lengths->at(batch, label) : side.tokens;
     const Range tokens = real_tokens(slot, length, side.tokens);
     if (!tokens.empty()) pieces.push_back({tokens, label});
+    ticker.tick();
   }
   return pieces;
 }

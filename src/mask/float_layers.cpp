@@ -1,7 +1,6 @@
 // Applies the rule by which a very negative entry hides its pair.
 #include "mask/float_layers.h"
 
-#include <cstring>
 #include <limits>
 
 namespace maskwise::detail {
@@ -12,41 +11,30 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 /// How far apart the entries that a row shows lie. NaN if its top is +inf.
 double spread(const Levels& levels) { return std::max(levels.top - levels.lowest_above, 0.0); }
 
-void mark_row(Spans spans, Range keys, const KeySets& sets, std::vector<Word>& bits) {
-  bits.assign(divide_up(keys.size(), kWordBits), 0);
-  for (const Span& span : spans) sets.mark(span, keys, bits.data());
-}
-
-Row row_of(const Tensor& array, RowId row, Range keys) {
-  return array.row(row.batch, row.head, row.query).part(keys);
+bool hides_nothing(const RowTable& rows, Index keys) {
+  return std::ssize(rows.spans) == rows.rows() &&
+         std::ranges::count(rows.spans, make_span({0, keys})) == rows.rows();
 }
 
 /// Entries that a sparse array doesn't store are -inf.
-void add_entries(const Bias& entries, RowId row, Range keys, std::vector<double>& sums) {
-  if (entries.values) {
-    const Row values = row_of(entries.values, row, keys);
-    for (Index key = 0; key < keys.size(); ++key) {
-      if (sums[key] != -kInfinity) sums[key] += values.get<double>(key);
+void add_entries(const Bias& entries, RowId row, std::span<const Key> keys,
+                 std::vector<double>& sums) {
+  const auto add = [&](const auto& value_at) {
+    for (std::size_t index = 0; index < keys.size(); ++index) {
+      if (sums[index] != -kInfinity) sums[index] += value_at(keys[index]);
     }
+  };
+  if (entries.values) {
+    const Row values = entries.values.row(row.batch, row.head, row.query);
+    add([&](Key key) { return values.get<double>(key); });
     return;
   }
   const ListedEntries& listed = *entries.listed;
-  Range rest = listed.find(row, keys);
-  for (Index key = 0; key < keys.size(); ++key) {
-    const bool is_stored = !rest.empty() && listed.keys[rest.begin] == keys.begin + key;
-    const double value = is_stored ? listed.values[rest.begin++] : -kInfinity;
-    if (sums[key] != -kInfinity) sums[key] += value;
-  }
-}
-
-Bias copy_shown_listed(const ScannedArray& scanned) {
-  auto copy = std::make_shared<ListedEntries>(*scanned.entries.listed);
-  for (Index row = 0; row < copy->rows(); ++row) {
-    for (Index entry = copy->starts[row]; entry < copy->starts[row + 1]; ++entry) {
-      if (copy->values[entry] < scanned.levels[row].lowest_above) copy->values[entry] = 0;
-    }
-  }
-  return {.listed = std::move(copy)};
+  Range rest = listed.find(row, {keys.front(), keys.back() + 1});
+  add([&](Key key) {
+    while (!rest.empty() && listed.keys[rest.begin] < key) ++rest.begin;
+    return !rest.empty() && listed.keys[rest.begin] == key ? listed.values[rest.begin] : -kInfinity;
+  });
 }
 
 }  // namespace
@@ -54,12 +42,10 @@ Bias copy_shown_listed(const ScannedArray& scanned) {
 FloatLayers::FloatLayers(std::vector<ScannedArray> arrays, const Planning& planning,
                          SpanAlgebra& algebra)
     : planning_(planning), algebra_(algebra) {
-  const Span everything = make_span({0, planning.shape.keys});
   double widest = 0;
   for (ScannedArray& array : arrays) {
     const ScannedArray& scanned = layers_.emplace_back(Layer{std::move(array)}).scanned;
-    hides_nothing_ = hides_nothing_ && std::ssize(scanned.rows.spans) == scanned.rows.rows() &&
-                     std::ranges::count(scanned.rows.spans, everything) == scanned.rows.rows();
+    hides_nothing_ = hides_nothing_ && hides_nothing(scanned.rows, planning.shape.keys);
     widest += spread(std::ranges::max(scanned.levels, {}, spread));
   }
   hides_nothing_ = hides_nothing_ && widest < kHidingDepth;
@@ -121,49 +107,49 @@ bool FloatLayers::is_settled(RowId row, bool any_key_left) const {
 }
 
 void FloatLayers::read_again(RowId row, std::vector<Span>& spans) {
-  const Range keys = hull(spans);
-  mark_row(spans, keys, planning_.sets, bits_);
+  const auto mark = [&](const Row& sums) {
+    algebra_.ticker().tick(sums.size * std::ssize(layers_));
+    bits_.resize(divide_up(sums.size, kWordBits));
+    planning_.scanner.mark_near_top(sums, kHidingDepth, bits_.data());
+  };
   const Tensor& first = layers_.front().scanned.entries.values;
-  Row sums = row_of(first, row, keys);
-  if (!first || layers_.size() > 1 || spans.size() > 1 || spans.front().set != kSolid) {
-    sums_.resize(keys.size());
-    for (Index key = 0; key < keys.size(); ++key) sums_[key] = is_set(bits_, key) ? 0 : -kInfinity;
-    for (const Layer& layer : layers_) add_entries(layer.scanned.entries, row, keys, sums_);
-    sums = row_over(sums_);
+  if (first && layers_.size() == 1 && spans.size() == 1 && spans.front().set == kSolid) {
+    const Range keys = spans.front().keys();
+    mark(first.row(row.batch, row.head, row.query).part(keys));
+    spans.clear();
+    append_bits(bits_, keys.begin, planning_.sets, spans);
+    return;
   }
-  planning_.scanner.mark_near_top(sums, kHidingDepth, bits_.data());
+  keys_.clear();
+  for (const Span& span : spans) planning_.sets.list(span, keys_);
+  sums_.assign(keys_.size(), 0);
+  for (const Layer& layer : layers_) add_entries(layer.scanned.entries, row, keys_, sums_);
+  mark(row_over(sums_));
+  if (keep_marked(bits_, keys_)) return;
   spans.clear();
-  append_bits(bits_, keys.begin, planning_.sets, spans);
+  append_list(keys_, planning_.sets, spans);
 }
 
-Bias copy_entries(const Tensor& array) {
-  auto storage = std::make_shared<const Buffer>(array.elements() * size_of(array.dtype));
-  const Tensor copy = row_major(storage->data(), array.dtype, array.shape);
-  const RowGrid grid = grid_of(array);
-  with_float_type(array.dtype, [&]<class Stored>(Stored) {
-    for (RowId id{}; grid.holds(id); grid.advance(id)) {
-      const Row from = array.row(id.batch, id.head, id.query);
-      const Row to = copy.row(id.batch, id.head, id.query);
-      for (Index key = 0; key < from.size; ++key) to.at<Stored>(key) = from.at<Stored>(key);
+std::optional<RowTable> above_minus_infinity(const ScannedArray& scanned,
+                                             const Planning& planning) {
+  const ListedEntries* listed = scanned.entries.listed.get();
+  RowTable rows;
+  rows.shape = scanned.rows.shape;
+  Ticker ticker;
+  for (Index row = 0; row < rows.rows(); ++row, ticker.tick()) {
+    if (scanned.levels[row].highest_below == -kInfinity) {
+      for (const Span& span : scanned.rows[row]) rows.spans.push_back(span);
+    } else if (listed != nullptr) {
+      const Range entries{listed->starts[row], listed->starts[row + 1]};
+      append_list(std::span(listed->keys).subspan(entries.begin, entries.size()), planning.sets,
+                  rows.spans);
+    } else {
+      rows.spans.push_back(make_span({0, planning.shape.keys}));
     }
-  });
-  return {copy, std::move(storage)};
-}
-
-Bias copy_shown_entries(const ScannedArray& scanned, const KeySets& sets) {
-  if (scanned.entries.listed) return copy_shown_listed(scanned);
-  Bias copy = copy_entries(scanned.entries.values);
-  const Index element = size_of(copy.values.dtype);
-  std::vector<Word> bits;
-  for (Index index = 0; index < scanned.rows.rows(); ++index) {
-    const RowId id = scanned.rows.id(index);
-    const Row row = copy.values.row(id.batch, id.head, id.query);
-    mark_row(scanned.rows[index], {0, row.size}, sets, bits);
-    for (Index key = 0; key < row.size; ++key) {
-      if (!is_set(bits, key)) std::memset(&row.at<std::byte>(key), 0, element);
-    }
+    rows.end_row();
   }
-  return copy;
+  if (hides_nothing(rows, planning.shape.keys)) return {};
+  return rows;
 }
 
 }  // namespace maskwise::detail

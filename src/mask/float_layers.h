@@ -1,6 +1,7 @@
 // Which entries of float masks and biases hide their pair, and which are added to it.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "mask/array_scan.h"
@@ -44,12 +45,11 @@ class FloatLayers {
   bool hides_nothing_ = true;
   std::vector<Span> narrowed_;
   std::vector<Word> bits_;
+  std::vector<Key> keys_;
   std::vector<double> sums_;
 };
 
-Bias copy_entries(const Tensor& array);
-
-/// A copy in which the entries that the array hides are 0.
-Bias copy_shown_entries(const ScannedArray& scanned, const KeySets& sets);
+/// Rows that hold all the pairs at which the array is not -inf. Missing if they hide nothing.
+std::optional<RowTable> above_minus_infinity(const ScannedArray& scanned, const Planning& planning);
 
 }  // namespace maskwise::detail

@@ -16,16 +16,17 @@ class Counter {
   explicit Counter(Inventory& found) : found_(found) {}
 
   void operator()(const Mask& mask) const {
-    if (!is_one_of<Not, All, Any>(mask)) ++found_.leaves;
+    ++found_.leaves;
     if (mask.node() != nullptr) std::visit(*this, mask.node()->value);
   }
   void operator()(const Division& division) const {
     ++found_.divisions;
     std::visit(*this, division);
   }
-  void operator()(const Not& negation) const { (*this)(negation.operand); }
-  void operator()(const All& all) const { std::ranges::for_each(all.operands, *this); }
-  void operator()(const Any& any) const { std::ranges::for_each(any.operands, *this); }
+  /// Only leaves come here.
+  template <class Kind>
+    requires std::is_same_v<Kind, Not> || std::is_same_v<Kind, All> || std::is_same_v<Kind, Any>
+  void operator()(const Kind& /*node*/) const {}
 
   void operator()(const Band& /*band*/) const {}
   void operator()(const Alibi& alibi) const { locate(alibi.slopes); }
@@ -91,8 +92,7 @@ class Counter {
 
 Inventory inventory_of(const Mask& mask) {
   Inventory found;
-  const Counter count(found);
-  count(mask);
+  for_each_part({&mask, 1}, is_one_of<Not, All, Any>, Counter(found));
   return found;
 }
 

@@ -3,7 +3,9 @@
 
 #include <maskwise/mask.h>
 
+#include <array>
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -49,27 +51,40 @@ struct Select {
 };
 
 struct Predicate {
-  std::function<void(const Region&, const RegionReader&)> answer;
+  std::function<void(const Region&, const RegionReader&)> for_region;
+  std::function<void(const PairList&, const RegionReader&)> for_list;  // Optional.
 };
 
 struct Not {
   Mask operand;
 };
 
-// A chain of & or of | is one node, so no operand of an All is an All, and none of an Any an Any.
+// A chain of & or of | is a tree of these, of any height. `operands_of` lists it.
 struct All {
-  std::vector<Mask> operands;
+  std::array<Mask, 2> halves;
 };
 
 struct Any {
-  std::vector<Mask> operands;
+  std::array<Mask, 2> halves;
 };
 
 struct MaskNode {
   std::variant<Band, Prefix, Alibi, Division, Dense, SparseArray, Select, Predicate, Not, All, Any>
       value;
-  int depth = 1;
+  int depth = 1;  // A chain counts once.
+  int leaves = 1;
+  /// The most that one of its leaves would read of pairs that the rest of the mask may hide.
+  Index entries = 0;
+
+  ~MaskNode();
 };
+
+/// The masks directly under a Not, an All or an Any.
+std::span<const Mask> children_of(const MaskNode& node);
+
+inline Index entries_of(const Mask& mask) {
+  return mask.node() != nullptr ? mask.node()->entries : 0;
+}
 
 /// The node's content if it is a Kind, or else null.
 template <class Kind>
@@ -80,6 +95,35 @@ const Kind* as(const Mask& mask) {
 template <class... Kinds>
 bool is_one_of(const Mask& mask) {
   return ((as<Kinds>(mask) != nullptr) || ...);
+}
+
+/// Calls `use(mask)` from left to right, for the masks that `is_opened(mask)` leaves closed.
+template <class IsOpened, class Use>
+void for_each_part(std::span<const Mask> masks, const IsOpened& is_opened, const Use& use) {
+  std::vector<std::span<const Mask>> waiting;
+  while (!masks.empty() || !waiting.empty()) {
+    if (masks.empty()) {
+      masks = waiting.back();
+      waiting.pop_back();
+    }
+    const Mask& mask = masks.front();
+    masks = masks.subspan(1);
+    if (!is_opened(mask)) {
+      use(mask);
+      continue;
+    }
+    if (!masks.empty()) waiting.push_back(masks);
+    masks = children_of(*mask.node());
+  }
+}
+
+/// None of them is a Chain itself.
+template <class Chain>
+std::vector<Mask> operands_of(const Chain& chain) {
+  std::vector<Mask> operands;
+  for_each_part(chain.halves, is_one_of<Chain>,
+                [&](const Mask& mask) { operands.push_back(mask); });
+  return operands;
 }
 
 /// The masks that & joins to make this one.

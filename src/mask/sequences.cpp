@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "mask/span_algebra.h"
+#include "base/parallel.h"
 
 namespace maskwise::detail {
 namespace {
@@ -17,12 +17,14 @@ struct Labels {
 /// Renames the labels 0, 1, 2 and so on, and returns how many there are.
 Index renumber(Labels& labels) {
   std::vector<Index> names;
+  Ticker ticker;
   for (const auto* side : {&labels.queries, &labels.keys}) {
     const Index before = std::ssize(names);
     for (const Piece& piece : *side) names.push_back(piece.label);
     const auto middle = names.begin() + before;
-    if (!std::is_sorted(middle, names.end())) std::sort(middle, names.end());
+    if (!std::is_sorted(middle, names.end())) std::sort(middle, names.end(), ticker.less());
     std::ranges::inplace_merge(names, middle);
+    ticker.tick(8 * std::ssize(names));
     names.erase(std::ranges::unique(names).begin(), names.end());
   }
   for (auto* side : {&labels.queries, &labels.keys}) {
@@ -31,6 +33,7 @@ Index renumber(Labels& labels) {
       const bool guessed = next < std::ssize(names) && names[next] == piece.label;
       piece.label = guessed ? next : std::ranges::lower_bound(names, piece.label) - names.begin();
       next = piece.label + 1;
+      ticker.tick();
     }
   }
   return std::ssize(names);
@@ -77,6 +80,7 @@ void Sequences::load(Index batch) {
   }
 
   sequences_.assign(count, {});
+  Ticker ticker;
   const auto place = [&](const std::vector<Piece>& pieces, Key Sequence::* length,
                          std::vector<PlacedPiece>& placed) {
     placed.clear();
@@ -86,12 +90,13 @@ void Sequences::load(Index batch) {
       const Span tokens = make_span(piece.tokens);
       placed.push_back({tokens.begin, tokens.end, static_cast<Key>(piece.label), so_far});
       so_far += tokens.end - tokens.begin;
+      ticker.tick();
     }
   };
   place(labels.queries, &Sequence::queries, query_pieces_);
   place(labels.keys, &Sequence::keys, key_pieces_);
   if (!std::ranges::is_sorted(key_pieces_, {}, &PlacedPiece::sequence)) {
-    std::ranges::sort(key_pieces_, {}, [](const PlacedPiece& piece) {
+    std::ranges::sort(key_pieces_, ticker.less(), [](const PlacedPiece& piece) {
       return std::pair(piece.sequence, piece.begin);
     });
   }

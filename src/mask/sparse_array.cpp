@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "base/parallel.h"
 #include "mask/index_array.h"
 #include "mask/span_algebra.h"
 
@@ -76,10 +77,13 @@ class Entries {
 ListedEntries sort_into_rows(const Entries& entries) {
   ListedEntries listed{entries.grid(), {}, {}, {}};
   std::vector<Index> next(listed.rows() + 1);
-  for (Index entry = 0; entry < entries.size(); ++entry) ++next[entries.row(entry) + 1];
+  Ticker ticker;
+  for (Index entry = 0; entry < entries.size(); ++entry, ticker.tick()) {
+    ++next[entries.row(entry) + 1];
+  }
   std::partial_sum(next.begin(), next.end(), next.begin());
   std::vector<std::pair<Key, double>> pairs(entries.size());
-  for (Index entry = 0; entry < entries.size(); ++entry) {
+  for (Index entry = 0; entry < entries.size(); ++entry, ticker.tick()) {
     pairs[next[entries.row(entry)]++] = {entries.key(entry), entries.value(entry)};
   }
 
@@ -89,7 +93,9 @@ ListedEntries sort_into_rows(const Entries& entries) {
   const auto key_of = &std::pair<Key, double>::first;
   for (Index row = 0, begin = 0; row < listed.rows(); begin = next[row++]) {
     const auto own = std::span(pairs).subspan(begin, next[row] - begin);
-    if (!std::ranges::is_sorted(own, {}, key_of)) std::ranges::stable_sort(own, {}, key_of);
+    if (!std::ranges::is_sorted(own, {}, key_of))
+      std::ranges::stable_sort(own, ticker.less(), key_of);
+    ticker.tick(4 * (1 + std::ssize(own)));
     for (const auto& [key, value] : own) {
       if (std::ssize(listed.keys) > listed.starts.back() && listed.keys.back() == key) {
         listed.values.back() += value;

@@ -3,12 +3,10 @@
 
 #include <array>
 #include <memory>
-#include <span>
 #include <vector>
 
-#include "mask/array_scan.h"
-#include "mask/node.h"
 #include "mask/span_algebra.h"
+#include "plan/plan_data.h"
 
 namespace maskwise::detail {
 
@@ -33,16 +31,45 @@ inline Axes axes_of(const RowGrid& grid) {
 
 class Term {
  public:
+  explicit Term(Axes axes) : axes_(axes) {}
   virtual ~Term() = default;
-  virtual Axes axes() const = 0;
-  /// Replaces `spans` by the keys that the row sees.
-  virtual void evaluate(RowId row, std::vector<Span>& spans) = 0;
+
+  Axes axes() const { return axes_; }
+  /// Replaces `spans` by the keys that the row sees. It recurses, so its frames must stay small.
+  virtual void evaluate(const RowId& row, std::vector<Span>& spans) = 0;
+
+ private:
+  Axes axes_;
 };
 
-/// Binds the & of `masks`. The biases met on the way are added to `plan`.
-std::unique_ptr<Term> bind_terms(std::span<const Mask> masks, const Planning& planning,
-                                 SpanAlgebra& algebra, PlanData& plan);
+using TermPointer = std::unique_ptr<Term>;
+using SharedRows = std::shared_ptr<const RowTable>;
 
-std::unique_ptr<Term> table_term(RowTable table);
+TermPointer table_term(SharedRows table);
+TermPointer table_term(RowTable table);
+TermPointer not_term(TermPointer operand, SpanAlgebra& algebra);
+TermPointer any_term(std::vector<TermPointer> operands, SpanAlgebra& algebra);
+
+/// An & that is being built. What it shows so far is all that its later operands need to read.
+class Conjunction {
+ public:
+  Conjunction(const Shape& shape, SpanAlgebra& algebra) : shape_(&shape), algebra_(&algebra) {}
+
+  void add(TermPointer operand);
+  bool empty() const { return operands_.empty(); }
+  Axes axes() const { return axes_; }
+
+  /// Evaluates the operands, and keeps the result in their place. The shape must have pairs.
+  const SharedRows& rows();
+  /// Leaves it empty.
+  TermPointer take_term();
+
+ private:
+  const Shape* shape_;
+  SpanAlgebra* algebra_;
+  std::vector<TermPointer> operands_;
+  Axes axes_;
+  SharedRows rows_;  // Null unless it is the only operand.
+};
 
 }  // namespace maskwise::detail

@@ -3,17 +3,20 @@
 
 #include <algorithm>
 
+#include "base/parallel.h"
+
 namespace maskwise::detail {
 
 DenseMask expand(const PlanData& plan) {
   if (!has_pairs(plan.shape)) return {plan.shape, {}};
   const Index keys = plan.shape.keys;
   const RowGrid grid{{plan.rows.shape[0], plan.rows.shape[1], plan.shape.queries}};
-  DenseMask dense{{grid.shape[0], grid.shape[1], grid.shape[2], keys},
-                  std::vector<std::uint8_t>(grid.rows() * keys)};
+  DenseMask dense{{grid.shape[0], grid.shape[1], grid.shape[2], keys}, {}};
+  dense.visible.reserve(grid.rows() * keys);
   std::vector<Word> bits;
-  std::uint8_t* entries = dense.visible.data();
-  for (RowId row{}; grid.holds(row); grid.advance(row), entries += keys) {
+  Ticker ticker;
+  for (RowId row{}; grid.holds(row); grid.advance(row), ticker.tick(keys)) {
+    std::uint8_t* entries = &*dense.visible.insert(dense.visible.end(), keys, 0);
     for (const Span& span : plan.rows[plan.rows.index(row)]) {
       bits.assign(divide_up(span.keys().size(), kWordBits), 0);
       plan.sets.mark(span, span.keys(), bits.data());

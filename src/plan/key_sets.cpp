@@ -151,6 +151,20 @@ Index KeySets::count(Span span) const {
   return count;
 }
 
+void KeySets::list(Span span, std::vector<Key>& keys) const {
+  if (span.set > 0 && is_list(span.set)) {
+    const std::span<const Key> listed = members_in(span.set, span.keys());
+    keys.insert(keys.end(), listed.begin(), listed.end());
+    return;
+  }
+  for_each_word(span, span.keys(), [&](Index first, Word word) {
+    for (; word != 0; word &= word - 1) {
+      keys.push_back(static_cast<Key>(first + std::countr_zero(word)));
+    }
+    return true;
+  });
+}
+
 void KeySets::tally(Span span, std::span<Tally> tallies, std::vector<Key>& new_columns) const {
   const auto add_word = [&](Index key, Word word, int pairs) {
     Tally& tally = tallies[key >> 5];
@@ -169,22 +183,30 @@ void KeySets::tally(Span span, std::span<Tally> tallies, std::vector<Key>& new_c
 
 Span KeySets::tighten(Span span) const {
   if (span.set == kSolid) return span;
-  Range found;
-  Index count = 0;
   if (span.set > 0 && is_list(span.set)) {
     const std::span<const Key> listed = members_in(span.set, span.keys());
-    if (!listed.empty()) found = {listed.front(), listed.back() + 1};
-    count = std::ssize(listed);
-  } else {
-    for_each_word(span, span.keys(), [&](Index first, Word word) {
-      if (word == 0) return true;
-      if (count == 0) found.begin = first + std::countr_zero(word);
-      found.end = first + kWordBits - std::countl_zero(word);
-      count += count_bits(word);
+    const Range found = listed.empty() ? Range{} : Range{listed.front(), listed.back() + 1};
+    return make_span(found, std::ssize(listed) == found.size() ? kSolid : span.set);
+  }
+  // Many rows may share a long set, so only its ends are read, and its start up to the first hole.
+  const auto first_key = [&](Span within) {
+    Index found = within.end;
+    for_each_word(within, within.keys(), [&](Index first, Word word) {
+      if (word != 0) found = first + std::countr_zero(word);
+      return word == 0;
+    });
+    return found;
+  };
+  if (span.set > 0) span = make_span(overlap(span.keys(), bounds(span.set)), span.set);
+  Range found{first_key(span), 0};
+  if (found.begin >= span.end) return {};
+  for (Index reach = kWordBits; found.empty(); reach *= 2) {
+    for_each_word(span, {span.end - reach, span.end}, [&](Index first, Word word) {
+      if (word != 0) found.end = first + kWordBits - std::countl_zero(word);
       return true;
     });
   }
-  return make_span(found, count == found.size() ? kSolid : span.set);
+  return make_span(found, first_key(make_span(found, -span.set)) == found.end ? kSolid : span.set);
 }
 
 void append_bits(std::span<const Word> bits, Index first_key, KeySets& sets,

@@ -74,12 +74,15 @@ class KeySets {
   /// A range that holds all members of the set whose id, or whose complement's id, is given.
   Range bounds(SetId set) const { return entry(set).bounds; }
   Index stored_words() const { return std::ssize(bits_) + std::ssize(lists_); }
+  Index stored_words(SetId set) const { return entry(set).stored.size(); }
 
   /// Sets bit i of `bits[i / 32 * stride]` for each key `keys.begin + i` in `keys` that the span
   /// holds, and leaves all other bits as they are.
   void mark(Span span, Range keys, Word* bits, Index stride = 1) const;
 
   Index count(Span span) const;
+  /// Appends the span's keys, in order.
+  void list(Span span, std::vector<Key>& keys) const;
 
   /// Adds the span's keys to `tallies`, and notes the columns that were empty before.
   void tally(Span span, std::span<Tally> tallies, std::vector<Key>& new_columns) const;

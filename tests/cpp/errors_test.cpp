@@ -246,6 +246,10 @@ TEST_F(Errors, BadPlans) {
     Mask mask;
     for (int level = 0; level < 1000; ++level) mask = ~(mask & causal());
   });
+  expect_refusal("parts", [] {
+    Mask mask = causal();
+    for (int level = 0; level < 64; ++level) mask = mask | mask;
+  });
 }
 
 TEST(ABuildWithoutCuda, SaysHowToGetIt) {

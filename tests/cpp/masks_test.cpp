@@ -35,6 +35,26 @@ TEST_P(Masks, DeepExpressionsShowTheRightPairs) {
   }
 }
 
+TEST_P(Masks, LongChainsAndNarrowMasksShowTheRightPairs) {
+  Random random(GetParam().gpu ? 19 : 10 + static_cast<std::uint64_t>(GetParam().instruction_set));
+  for (int round = 0; round < 12; ++round) {
+    const Shape shape{random.between(1, 2), random.between(1, 2), random.between(1, 5),
+                      random.pick<Index>({700, 2500})};
+    const bool is_union = round % 2 == 0;
+    MaskSpec chain = scattered_mask(random, shape, is_union ? 0.01 : 0.99);
+    for (Index parts = random.between(1, 11); parts > 0; --parts) {
+      // Thinned, or a few of them would show everything.
+      const MaskSpec part = random_mask(random, shape, 1) &
+                            random.pick({window_spec(9, 40, Align::kBottomRight),
+                                         scattered_mask(random, shape, 0.02), MaskSpec()});
+      chain = is_union ? chain | part : chain & ~part;
+    }
+    if (round % 3 == 0) chain = chain & scattered_mask(random, shape, 0.01);
+    const Plan planned = plan(chain.mask(), shape, GetParam());
+    EXPECT_EQ(wrong_pairs(to_dense(planned), chain.rule(shape), shape), 0) << chain.text();
+  }
+}
+
 TEST_P(Masks, SparseFloatsAreBiases) {
   for (const double density : {0.01, 0.7}) {
     Call call = make_call({.shape = {2, 2, 40, 300}});

@@ -52,8 +52,12 @@ def _array_names(nodes: Nodes) -> list[str] | None:
 def _lower_predicate(predicate: Array, like: Array | None) -> _core.Mask:
     evaluate = find_evaluator(predicate) if like is None else evaluator_for(like)
 
-    def answer(first: Sequence[int], size: Sequence[int]) -> Descriptor:
-        indices = [np.arange(at, at + count) for at, count in zip(first, size, strict=True)]
-        return describe_on_host(evaluate(predicate, indices), "the predicate's answer")
+    def answer(indices: Sequence[Array], listed: bool = True) -> Descriptor:
+        answers = evaluate(predicate, indices, listed=listed)
+        return describe_on_host(answers, "the predicate's answer")
 
-    return _core.predicate(answer)
+    def answer_region(first: Sequence[int], size: Sequence[int]) -> Descriptor:
+        indices = [np.arange(at, at + count) for at, count in zip(first, size, strict=True)]
+        return answer(indices, listed=False)
+
+    return _core.predicate(answer_region, answer)

@@ -1,17 +1,26 @@
-"""Evaluates a user's predicate over a region, with the indices of one framework."""
+"""Evaluates a user's predicate over a region or a list, with the indices of one framework."""
 
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from .._base.arrays import Array, is_jax, is_tensor
 
 Predicate: TypeAlias = Callable[[Any, Any, Any, Any], Any]
-Evaluator: TypeAlias = Callable[[Predicate, Sequence[Array]], Array]
-"""Takes a NumPy vector of indices for each axis, and answers for all their combinations."""
+
+
+class Evaluator(Protocol):
+    def __call__(
+        self, predicate: Predicate, indices: Sequence[Array], *, listed: bool = False
+    ) -> Array:
+        """Takes a NumPy vector of indices for each axis, and answers for all their combinations.
+
+        If `listed`, the vectors are equally long, and the answer has an entry for each place.
+        """
+
 
 USAGE = "such as `lambda b, h, i, j: (j <= i) & (i - j < 8)`"
 # What NumPy and PyTorch say when Python asks an array whether it is true.
@@ -35,9 +44,10 @@ def find_evaluator(predicate: Predicate) -> Evaluator:
     return with_tensors
 
 
-def with_numpy(predicate: Predicate, indices: Sequence[Array]) -> Array:
-    shape = tuple(len(axis) for axis in indices)
-    answer = _call(predicate, np.ix_(*indices))
+def with_numpy(predicate: Predicate, indices: Sequence[Array], listed: bool = False) -> Array:
+    indices = [axis.reshape(1, 1, 1, -1) for axis in indices] if listed else np.ix_(*indices)
+    shape = np.broadcast(*indices).shape
+    answer = _call(predicate, indices)
     if not (
         is_tensor(answer) or is_jax(answer) or isinstance(answer, np.ndarray | np.generic | bool)
     ):
@@ -56,7 +66,9 @@ def with_numpy(predicate: Predicate, indices: Sequence[Array]) -> Array:
     return np.broadcast_to(answer, shape)
 
 
-def with_tensors(predicate: Predicate, indices: Sequence[Array], device: Any = "cpu") -> Array:
+def with_tensors(
+    predicate: Predicate, indices: Sequence[Array], device: Any = "cpu", listed: bool = False
+) -> Array:
     """As in FlexAttention, the predicate sees scalars, and `torch.vmap` makes it work on many."""
     torch = sys.modules["torch"]
 
@@ -75,8 +87,8 @@ def with_tensors(predicate: Predicate, indices: Sequence[Array], device: Any = "
             )
         return answer
 
-    mapped = for_one_pair
-    for axis in reversed(range(4)):
+    mapped = torch.vmap(for_one_pair) if listed else for_one_pair
+    for axis in () if listed else reversed(range(4)):
         mapped = torch.vmap(mapped, tuple(0 if other == axis else None for other in range(4)))
     with torch.no_grad():
         return mapped(*(torch.from_numpy(axis).to(device) for axis in indices))

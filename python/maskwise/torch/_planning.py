@@ -63,9 +63,11 @@ def _ask(
     predicate: Predicate, transforms: list[Any], device: torch.device, *indices: Array
 ) -> Array:
     """A predicate runs under the caller's transforms, to which tensors that it holds may belong."""
+    listed = indices[0].shape[3] > 1  # In a region, only the keys lie along that axis.
     with torch_private.restore_transforms(transforms):
-        answer = with_tensors(predicate, [axis.ravel() for axis in indices], device)
-    return to_host(_unwrap(answer)).numpy()
+        answer = with_tensors(predicate, [axis.ravel() for axis in indices], device, listed)
+    answers = to_host(_unwrap(answer)).numpy()
+    return answers.reshape(1, 1, 1, -1) if listed else answers
 
 
 def _unwrap(array: Array) -> Array:

@@ -1,4 +1,4 @@
-// Mirrors the host's binder in terms.cpp, with a kernel's work in place of each term.
+// Mirrors the host's binder.cpp, with a kernel's work in place of each term.
 #include "mask/gpu/compiler.h"
 
 #include <algorithm>
@@ -191,8 +191,7 @@ class Compiler {
 
   Code compile(const Any& any, const Context& context) {
     std::vector<Code> operands;
-    operands.reserve(any.operands.size());
-    for (const Mask& mask : any.operands) {
+    for (const Mask& mask : operands_of(any)) {
       operands.push_back(all_of(conjuncts(mask), {context.scope, context.negated, true}));
     }
     return chain(std::move(operands), context.negated ? kAnd : kOr);

@@ -4,6 +4,7 @@
 #include <maskwise/plan.h>
 
 #include "mask/gpu/kernels.h"
+#include "mask/node.h"
 #include "mask/terms.h"
 
 namespace maskwise::detail::gpu {

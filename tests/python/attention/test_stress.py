@@ -72,6 +72,10 @@ LONG_CALLS = {
     "one thread": "torch.set_num_threads(1); mw.attention(long, long, long)",
     "row kernel": "mw.attention(long, long, long, np.arange(2**20) % 20 == 0)",
     "backward": "backward()",
+    "judging rows": "plan(mw.causal() & np.arange(2.0**20))",
+    "scanning": "plan(sliding_window_view(np.linspace(0, 1, 2**21 - 1), 2**20))",
+    "finding repeats": "plan(sliding_window_view(np.zeros(2**21 - 1), 2**20))",
+    "a long union": "plan(reduce(operator.or_, map(mw.window, range(9000), range(9000))))",
 }
 
 
@@ -79,8 +83,10 @@ LONG_CALLS = {
 def test_ctrl_c_stops_a_call_that_would_take_minutes(name):
     """The signal is sent once the call has used some CPU time. Ignoring it would time out."""
     script = f"""
-        import os, signal, threading, time
+        import operator, os, signal, threading, time
+        from functools import reduce
         import torch
+        from numpy.lib.stride_tricks import sliding_window_view
 
         long = torch.ones(1, 1, 1, 64).expand(1, 1, 2**20, 64)
         x = torch.ones(1, 1, 100, 64)
@@ -91,6 +97,9 @@ def test_ctrl_c_stops_a_call_that_would_take_minutes(name):
                 time.sleep(0.01)
             interrupt.time = time.process_time()
             os.kill(os.getpid(), signal.SIGINT)
+
+        def plan(mask):
+            mw.plan(mask, long, long)
 
         def backward():
             from maskwise import _core
