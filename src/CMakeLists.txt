@@ -27,7 +27,7 @@ add_library(
   mask/bias_copy.cpp
   mask/binder.cpp
   mask/division.cpp
-  mask/float_layers.cpp
+  mask/float_sum.cpp
   mask/index_array.cpp
   mask/inventory.cpp
   mask/mask.cpp
@@ -40,9 +40,9 @@ add_library(
   mask/sparse_array.cpp
   mask/terms.cpp
   mask/wanted.cpp
+  partition/demand.cpp
   partition/fingerprint.cpp
   partition/restricted.cpp
-  partition/survey.cpp
   plan/expand.cpp
   plan/key_sets.cpp
   plan/pictures.cpp
@@ -97,9 +97,9 @@ if(processor MATCHES "^(x86_64|amd64|x64)$")
   set(vector_sets MASKWISE_X86_KERNELS)
   # Clang 16 can crash on vectors of bfloat16, and no Intel Mac has their instructions.
   if(NOT APPLE AND NOT (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 17))
-    add_kernels(pairs pair_kernels.cpp AVX512 ${avx512_flags}
+    add_kernels(bf16 bf16_kernels.cpp AVX512 ${avx512_flags}
                 $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-mavx512bf16>)
-    set(pair_sets MASKWISE_PAIR_KERNELS)
+    set(bf16_sets MASKWISE_BF16_KERNELS)
   endif()
 else()
   if(processor MATCHES "^(aarch64|arm64)$")
@@ -161,7 +161,7 @@ else()
   string(REGEX REPLACE "[^-A-Za-z0-9_ .,:/+=()']" "'" reason "${maskwise_cuda_obstacle}")
   set_source_files_properties(no_gpu.cpp PROPERTIES COMPILE_DEFINITIONS MASKWISE_WHY_NO_CUDA="${reason}")
 endif()
-target_compile_definitions(maskwise PRIVATE ${vector_sets} ${pair_sets})
+target_compile_definitions(maskwise PRIVATE ${vector_sets} ${bf16_sets})
 add_library(maskwise::maskwise ALIAS maskwise)
 
 include(package.cmake)

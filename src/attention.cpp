@@ -64,7 +64,7 @@ void log(const char* pass, const Problem& problem, const Runtime& runtime) {
   if (runtime.gpu) {
     detail::log_once(pass, problem, detail::gpu::kernel_family(problem, *runtime.gpu));
   } else {
-    detail::log_once(pass, problem, detail::cpu::survey(problem, runtime));
+    detail::log_once(pass, problem, detail::cpu::workload_of(problem, runtime));
   }
 }
 
@@ -128,8 +128,8 @@ Explanation explain(const Inputs& inputs, const MaskOrPlan& mask, const Options&
   return needing_memory("the schedule", problem.shape, [&] {
     const Runtime& runtime = options.runtime;
     if (!runtime.gpu) {
-      return explanation_of(
-          problem, {detail::cpu::survey(problem, runtime), detail::cpu::draw(problem, runtime)});
+      return explanation_of(problem, {detail::cpu::workload_of(problem, runtime),
+                                      detail::cpu::draw(problem, runtime)});
     }
     const detail::PlanData shown = detail::gpu::host_copy(plan.data());
     detail::Survey survey = detail::gpu::survey(problem, shown, *runtime.gpu);

@@ -15,7 +15,7 @@ const Scanner& scanner(const Runtime& runtime);
 void forward(const Problem& problem, const ForwardTensors& tensors, const Runtime& runtime);
 void backward(const Problem& problem, const BackwardTensors& tensors, const Runtime& runtime);
 
-Workload survey(const Problem& problem, const Runtime& runtime);
+Workload workload_of(const Problem& problem, const Runtime& runtime);
 std::vector<Picture> draw(const Problem& problem, const Runtime& runtime);
 
 }  // namespace maskwise::detail::cpu

@@ -1,5 +1,5 @@
 // A slab is the part of the bias that one slice reads. Tasks that share a slab run one after
-// another, in a chain. A slab with too much work for one thread gets several chains, and all but
+// another, in a queue. A slab with too much work for one thread gets several queues, and all but
 // the first of those add to a private copy.
 #include "cpu/bias_gradient.h"
 
@@ -11,7 +11,7 @@
 namespace maskwise::detail::cpu {
 namespace {
 
-struct Chain {
+struct Queue {
   std::byte* slab;
   Buffer copy;
   std::vector<const BackwardTask*> tasks;
@@ -19,11 +19,11 @@ struct Chain {
 };
 
 template <class T>
-void add_copies(const std::vector<Chain>& chains, Range bytes) {
-  for (const Chain& chain : chains) {
-    if (chain.copy.data() == nullptr) continue;
-    auto* total = reinterpret_cast<T*>(chain.slab + bytes.begin);
-    const auto* part = reinterpret_cast<const T*>(chain.copy.data() + bytes.begin);
+void add_copies(const std::vector<Queue>& queues, Range bytes) {
+  for (const Queue& queue : queues) {
+    if (queue.copy.data() == nullptr) continue;
+    auto* total = reinterpret_cast<T*>(queue.slab + bytes.begin);
+    const auto* part = reinterpret_cast<const T*>(queue.copy.data() + bytes.begin);
     for (std::size_t index = 0; index < bytes.size() / sizeof(T); ++index)
       total[index] += part[index];
   }
@@ -54,36 +54,36 @@ void run_with_bias_gradient(const Problem& problem, const Tensor& gradient,
   }
   std::ranges::stable_sort(order, {}, slab_of);
 
-  // If every row has its own row of the bias, tasks can't meet, and each is a chain.
+  // If every row has its own row of the bias, tasks can't meet, and each is a queue.
   const bool is_shared = gradient.shape[0] * gradient.shape[1] * gradient.shape[2] <
                          problem.shape.batch * problem.shape.heads * problem.shape.queries;
-  std::vector<Chain> chains;
+  std::vector<Queue> queues;
   for (const BackwardTask* task : order) {
-    const bool same_slab = is_shared && !chains.empty() && chains.back().slab == slab_of(task);
+    const bool same_slab = is_shared && !queues.empty() && queues.back().slab == slab_of(task);
     if (!same_slab ||
-        chains.back().nanoseconds + (task->nanoseconds / 2) > total / runtime.threads) {
-      chains.push_back({slab_of(task), same_slab ? Buffer(slab_bytes) : Buffer(), {}});
+        queues.back().nanoseconds + (task->nanoseconds / 2) > total / runtime.threads) {
+      queues.push_back({slab_of(task), same_slab ? Buffer(slab_bytes) : Buffer(), {}});
     }
-    chains.back().tasks.push_back(task);
-    chains.back().nanoseconds += task->nanoseconds;
+    queues.back().tasks.push_back(task);
+    queues.back().nanoseconds += task->nanoseconds;
   }
 
   for_byte_ranges(runtime, gradient.elements() * element,
                   [&](Range bytes) { std::memset(gradient.data + bytes.begin, 0, bytes.size()); });
-  run_heaviest_first(runtime, chains, [&](const Chain& chain) {
+  run_heaviest_first(runtime, queues, [&](const Queue& queue) {
     Tensor slab = gradient;
-    slab.data = chain.slab;
-    if (chain.copy.data() != nullptr)
-      slab.data = static_cast<std::byte*>(std::memset(chain.copy.data(), 0, slab_bytes));
-    for (const BackwardTask* planned : chain.tasks) {
+    slab.data = queue.slab;
+    if (queue.copy.data() != nullptr)
+      slab.data = static_cast<std::byte*>(std::memset(queue.copy.data(), 0, slab_bytes));
+    for (const BackwardTask* planned : queue.tasks) {
       BackwardTask task = *planned;
       task.bias_gradient = slab;
       run(task);
     }
   });
   for_byte_ranges(runtime, slab_bytes, [&](Range bytes) {
-    gradient.dtype == DType::kFloat64 ? add_copies<double>(chains, bytes)
-                                      : add_copies<float>(chains, bytes);
+    gradient.dtype == DType::kFloat64 ? add_copies<double>(queues, bytes)
+                                      : add_copies<float>(queues, bytes);
   });
 }
 

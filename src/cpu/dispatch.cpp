@@ -22,9 +22,9 @@ constexpr std::array<std::string_view, 6> kNames = {"scalar", "neon",       "avx
 
 // These two are null if this build or this CPU lacks the set.
 
-const PairKernels* find_pair_kernels([[maybe_unused]] InstructionSet set) {
-#ifdef MASKWISE_PAIR_KERNELS
-  for (const PairKernels* kernels : {&kDotKernels, &kTileKernels}) {
+const Bf16Kernels* find_bf16_kernels([[maybe_unused]] InstructionSet set) {
+#ifdef MASKWISE_BF16_KERNELS
+  for (const Bf16Kernels* kernels : {&kDotKernels, &kTileKernels}) {
     const bool is_a_model = kernels->vector_set == InstructionSet::kScalar;
     if (kernels->passes.set == set && (is_a_model || cpu_supports(set))) return kernels;
   }
@@ -33,7 +33,7 @@ const PairKernels* find_pair_kernels([[maybe_unused]] InstructionSet set) {
 }
 
 const Kernels* find_kernels(InstructionSet set) {
-  if (const PairKernels* pairs = find_pair_kernels(set)) set = pairs->vector_set;
+  if (const Bf16Kernels* bf16 = find_bf16_kernels(set)) set = bf16->vector_set;
   if (set == InstructionSet::kScalar) return &scalar::kKernels;
 #ifdef MASKWISE_X86_KERNELS
   if (set == InstructionSet::kAvx2 && cpu_supports(set)) return &avx2::kKernels;
@@ -52,15 +52,15 @@ const Kernels& kernels_for(InstructionSet set) {
   return *kernels;
 }
 
-const PairKernels* pair_kernels_for(InstructionSet set) { return find_pair_kernels(set); }
+const Bf16Kernels* bf16_kernels_for(InstructionSet set) { return find_bf16_kernels(set); }
 
 const Passes& passes_for(const Problem& problem, InstructionSet set) {
   // Pairing the keys pays once each serves this many rows, and pairing a row this many keys.
   constexpr Index kLeast = 32;
-  const PairKernels* pairs = pair_kernels_for(set);
-  if (pairs != nullptr && problem.q.dtype == DType::kBFloat16 &&
+  const Bf16Kernels* bf16 = bf16_kernels_for(set);
+  if (bf16 != nullptr && problem.q.dtype == DType::kBFloat16 &&
       std::min(problem.group() * problem.shape.queries, problem.shape.keys) >= kLeast) {
-    return pairs->passes;
+    return bf16->passes;
   }
   const Kernels& kernels = kernels_for(set);
   return problem.q.dtype == DType::kFloat64 ? kernels.for_double : kernels.for_float;

@@ -144,12 +144,12 @@ void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to,
 }
 
 void project(std::span<const Projection> projections, bool may_be_rounded, const Runtime& runtime) {
-  const PairKernels* pairs = pair_kernels_for(runtime.instruction_set);
+  const Bf16Kernels* bf16 = bf16_kernels_for(runtime.instruction_set);
   const auto is_bfloat16 = [](const Projection& projection) {
     return projection.weights->matrix.dtype == DType::kBFloat16;
   };
   EncoderKernels kernels = kernels_of(runtime);
-  if (pairs == nullptr || !may_be_rounded || !std::ranges::all_of(projections, is_bfloat16)) {
+  if (bf16 == nullptr || !may_be_rounded || !std::ranges::all_of(projections, is_bfloat16)) {
     project_with(kernels, projections, runtime);
     return;
   }
@@ -160,11 +160,11 @@ void project(std::span<const Projection> projections, bool may_be_rounded, const
   const TokenLanes input{scratch.take<float>(TokenLanes::size(states.tokens, features) + 16),
                          states.tokens, features};
   for_each_panel(states, runtime,
-                 [&](Range tokens) { pairs->pair_features(states, input, tokens); });
+                 [&](Range tokens) { bf16->pair_features(states, input, tokens); });
   std::vector<Projection> paired(projections.begin(), projections.end());
   for (Projection& projection : paired) projection.input = input;
   kernels.tile_outputs = kCopiedOutputs;
-  kernels.project = pairs->project;
+  kernels.project = bf16->project;
   project_with(kernels, paired, runtime);
 }
 

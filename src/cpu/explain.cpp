@@ -37,7 +37,7 @@ std::vector<Picture> draw(const Problem& problem, const Runtime& runtime) {
   });
 }
 
-Workload survey(const Problem& problem, const Runtime& runtime) {
+Workload workload_of(const Problem& problem, const Runtime& runtime) {
   const Costs costs = costs_on(runtime, problem);
   const Schedule schedule(problem, costs, runtime);
   double visible = 0;

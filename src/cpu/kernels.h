@@ -75,7 +75,7 @@ struct Kernels {
 };
 
 /// Native bfloat16 arithmetic.
-struct PairKernels {
+struct Bf16Kernels {
   Passes passes;
   InstructionSet vector_set;  // Whose kernels do all else.
   void (*pair_features)(const TokenLanes& from, const TokenLanes& to, Range tokens);
@@ -86,12 +86,12 @@ struct PairKernels {
 // These throw if the set is not available.
 const Kernels& kernels_for(InstructionSet set);
 /// Null unless the set multiplies bfloat16 numbers.
-const PairKernels* pair_kernels_for(InstructionSet set);
+const Bf16Kernels* bf16_kernels_for(InstructionSet set);
 /// Depends only on shapes and dtype, so that both passes round each score alike.
 const Passes& passes_for(const Problem& problem, InstructionSet set);
 
-extern const PairKernels kDotKernels;
-extern const PairKernels kTileKernels;
+extern const Bf16Kernels kDotKernels;
+extern const Bf16Kernels kTileKernels;
 namespace scalar {
 extern const Kernels kKernels;
 }

@@ -16,9 +16,10 @@ Index chunk_size(Index tokens, Index threads) {
                   cpu::kWidestPanel);
 }
 
-class Stack {
+class LayerLoop {
  public:
-  Stack(std::span<const Layer> layers, const EncoderInputs& inputs, const EncoderOptions& options)
+  LayerLoop(std::span<const Layer> layers, const EncoderInputs& inputs,
+            const EncoderOptions& options)
       : runtime_(options.runtime),
         norms_first_(options.norm_order == NormOrder::kPre),
         is_bfloat16_(inputs.hidden.dtype == DType::kBFloat16),
@@ -114,7 +115,7 @@ class Stack {
   Index width_;
   Index attention_width_;
   Scratch scratch_;
-  Tokens tokens_;
+  RealTokens tokens_;
   Index chunk_;
   SelfAttention attention_;
   cpu::TokenLanes states_;
@@ -129,11 +130,11 @@ void encode(std::span<const EncoderLayer> layers, const EncoderInputs& inputs,
             const EncoderOptions& options, std::span<const View> outputs) {
   using namespace detail::encoder;
   const std::vector<Layer> checked = check_call(layers, inputs, options, outputs);
-  const Stack stack(checked, inputs, options);
+  const LayerLoop loop(checked, inputs, options);
   const std::size_t unwritten = layers.size() - outputs.size();
   for (std::size_t index = 0; index < checked.size(); ++index) {
-    stack.run(checked[index]);
-    if (index >= unwritten) stack.write(outputs[index - unwritten]);
+    loop.run(checked[index]);
+    if (index >= unwritten) loop.write(outputs[index - unwritten]);
   }
 }
 

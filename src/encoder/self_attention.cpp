@@ -5,8 +5,9 @@
 
 namespace maskwise::detail::encoder {
 
-SelfAttention::SelfAttention(Scratch& scratch, const Tokens& tokens, const EncoderInputs& inputs,
-                             const EncoderOptions& options, Index width)
+SelfAttention::SelfAttention(Scratch& scratch, const RealTokens& tokens,
+                             const EncoderInputs& inputs, const EncoderOptions& options,
+                             Index width)
     : tokens_(tokens),
       inputs_(inputs),
       runtime_(options.runtime),

@@ -13,7 +13,7 @@ class SelfAttention {
  public:
   enum Array : std::uint8_t { kQueries, kKeys, kValues, kResults, kArrays };
 
-  SelfAttention(Scratch& scratch, const Tokens& tokens, const EncoderInputs& inputs,
+  SelfAttention(Scratch& scratch, const RealTokens& tokens, const EncoderInputs& inputs,
                 const EncoderOptions& options, Index width);
 
   cpu::TokenRows rows(Array array) const;
@@ -24,7 +24,7 @@ class SelfAttention {
   Plan make_plan() const;
   void rotate(const Rotary& rotary) const;
 
-  const Tokens& tokens_;
+  const RealTokens& tokens_;
   const EncoderInputs& inputs_;
   const Runtime& runtime_;
   // Rows lie end to end, as one batch row, unless a mask or bias has to find them by position. The

@@ -5,7 +5,7 @@
 
 namespace maskwise::detail::encoder {
 
-Tokens::Tokens(const EncoderInputs& inputs) : length_(inputs.hidden.shape[1]), starts_{0} {
+RealTokens::RealTokens(const EncoderInputs& inputs) : length_(inputs.hidden.shape[1]), starts_{0} {
   constexpr std::uint8_t kReal = 1;
   const Tensor real = align_right(inputs.real.value_or(view(&kReal, DType::kBool, {})));
   with_integer_type(real.dtype, [&]<class Flag>(Flag) {
@@ -19,7 +19,7 @@ Tokens::Tokens(const EncoderInputs& inputs) : length_(inputs.hidden.shape[1]), s
   });
 }
 
-std::vector<Index> Tokens::offsets(Index batch_stride, Index position_stride) const {
+std::vector<Index> RealTokens::offsets(Index batch_stride, Index position_stride) const {
   std::vector<Index> offsets(count());
   for (Index row = 0; row < batch(); ++row) {
     for (Index token = starts_[row]; token < starts_[row + 1]; ++token) {
@@ -29,13 +29,14 @@ std::vector<Index> Tokens::offsets(Index batch_stride, Index position_stride) co
   return offsets;
 }
 
-void Tokens::read(const ConstView& from, const cpu::TokenLanes& to, const Runtime& runtime) const {
+void RealTokens::read(const ConstView& from, const cpu::TokenLanes& to,
+                      const Runtime& runtime) const {
   const Tensor array = align_right(from);
   const std::vector<Index> places = offsets(array.strides[1], array.strides[2]);
   cpu::read_tokens({array.row(0, 0, 0), places.data()}, to, runtime);
 }
 
-void Tokens::write(const cpu::TokenLanes& from, const View& to, const Runtime& runtime) const {
+void RealTokens::write(const cpu::TokenLanes& from, const View& to, const Runtime& runtime) const {
   const Tensor array = align_right(to);
   const std::vector<Index> places = offsets(array.strides[1], array.strides[2]);
   cpu::write_tokens(from, {array.row(0, 0, 0), places.data()}, runtime);

@@ -9,9 +9,9 @@
 
 namespace maskwise::detail::encoder {
 
-class Tokens {
+class RealTokens {
  public:
-  explicit Tokens(const EncoderInputs& inputs);
+  explicit RealTokens(const EncoderInputs& inputs);
 
   Index batch() const { return std::ssize(starts_) - 1; }
   Index length() const { return length_; }

@@ -4,7 +4,7 @@
 #include "base/parallel.h"
 #include "mask/bias_copy.h"
 #include "mask/binder.h"
-#include "mask/float_layers.h"
+#include "mask/float_sum.h"
 #include "mask/sparse_array.h"
 
 namespace maskwise {
@@ -41,15 +41,15 @@ class Planner {
 
     for (const Tensor& array : arrays) scan_floats(array);
     if (request_.call_bias) scan_floats(request_.call_bias);
-    FloatLayers layers(std::move(floats_), planning_, algebra_);
-    fill_rows(layers, [all = !nested.empty() || plan_.alibi](RowId) { return all; });
+    FloatSum sum(std::move(floats_), planning_, algebra_);
+    fill_rows(sum, [all = !nested.empty() || plan_.alibi](RowId) { return all; });
     for (const ScannedArray& array : nested) {
       plan_.biases.push_back(
           copy_shown_entries(array.entries, array.levels, plan_.rows, plan_.sets));
     }
     for (std::size_t index = 0; index < split.floats.size(); ++index) {
-      if (!layers.is_added(index)) continue;
-      const Bias& entries = layers.entries(index);
+      if (!sum.is_added(index)) continue;
+      const Bias& entries = sum.entries(index);
       plan_.biases.push_back(
           request_.owns_biases ? copy_shown_entries(entries, {}, plan_.rows, plan_.sets) : entries);
     }
@@ -63,8 +63,8 @@ class Planner {
     plan_.key_positions = base.key_positions;
     shown_.add(table_term(SharedRows(SharedRows(), &base.rows)));  // Which it doesn't own.
     scan_floats(request_.call_bias);
-    FloatLayers layers(std::move(floats_), planning_, algebra_);
-    fill_rows(layers, [&](RowId row) { return base.biased[base.rows.index(row)] != 0; });
+    FloatSum sum(std::move(floats_), planning_, algebra_);
+    fill_rows(sum, [&](RowId row) { return base.biased[base.rows.index(row)] != 0; });
   }
 
  private:
@@ -83,12 +83,12 @@ class Planner {
         scan_shown(array, narrows ? shown_.rows().get() : nullptr, Top::kOfShown, planning_));
   }
 
-  /// `was_biased(row)` tells which rows have a bias besides the layers'.
+  /// `was_biased(row)` tells which rows have a bias besides the sum's.
   template <class WasBiased>
-  void fill_rows(FloatLayers& layers, const WasBiased& was_biased) {
+  void fill_rows(FloatSum& sum, const WasBiased& was_biased) {
     const TermPointer term = shown_.take_term();
     RowTable& rows = plan_.rows;
-    rows.shape = (term->axes() | layers.axes()).grid(plan_.shape).shape;
+    rows.shape = (term->axes() | sum.axes()).grid(plan_.shape).shape;
     rows.starts.reserve(rows.rows() + 1);
     rows.spans.reserve(rows.rows());
     plan_.biased.reserve(rows.rows());
@@ -98,7 +98,7 @@ class Planner {
       algebra_.begin_row(row.query);
       term->evaluate(row, spans);
       algebra_.tighten(spans);
-      plan_.biased.push_back(layers.apply(row, spans) || was_biased(row));
+      plan_.biased.push_back(sum.apply(row, spans) || was_biased(row));
       for (const Span& span : spans) rows.spans.push_back(span);
       rows.end_row();
     }

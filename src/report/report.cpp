@@ -19,12 +19,12 @@ namespace {
 
 bool adds_bias(const Problem& problem) { return std::ranges::count(problem.plan->biased, 1) > 0; }
 
-std::string structure_text(const std::vector<Feature>& features, bool with_details) {
-  if (features.empty()) return "hides nothing";
+std::string structure_text(const std::vector<Trait>& traits, bool with_details) {
+  if (traits.empty()) return "hides nothing";
   std::string result;
-  for (const Feature& feature : features) {
-    result += text(result.empty() ? "" : ", ", feature.name);
-    if (with_details && !feature.detail.empty()) result += text(" (", feature.detail, ")");
+  for (const Trait& trait : traits) {
+    result += text(result.empty() ? "" : ", ", trait.name);
+    if (with_details && !trait.detail.empty()) result += text(" (", trait.detail, ")");
   }
   return result;
 }

@@ -83,7 +83,7 @@ std::string percent(double share) {
   return text(std::setprecision(digits), 100 * share, "%");
 }
 
-std::vector<Feature> find_structure(const PlanData& plan) {
+std::vector<Trait> find_structure(const PlanData& plan) {
   const Index rows = plan.rows.rows();
   const Index queries = plan.rows.shape[2];
   Census census;
@@ -92,38 +92,37 @@ std::vector<Feature> find_structure(const PlanData& plan) {
   }
   if (census.whole == rows || !has_pairs(plan.shape)) return {};
 
-  std::vector<Feature> features;
+  std::vector<Trait> traits;
   const auto is_common = [&](Index count) { return 10 * count > census.following; };
   const auto of_rows = [&](Index count) {
     return percent(static_cast<double>(count) / static_cast<double>(rows)) + " of the rows";
   };
   const char* up_to = rows > queries ? "up to " : "";
   if (census.sequences > 1) {
-    features.push_back({"documents", text(up_to, census.sequences, " in a row")});
+    traits.push_back({"documents", text(up_to, census.sequences, " in a row")});
   }
   if (is_common(census.sliding)) {
-    features.push_back({"window", text("a band of ", census.band_width, " keys")});
+    traits.push_back({"window", text("a band of ", census.band_width, " keys")});
   } else if (is_common(census.growing)) {
-    features.push_back({"causal", ""});
-    if (census.prefix > 1) features.push_back({"prefix", text(up_to, census.prefix, " keys")});
+    traits.push_back({"causal", ""});
+    if (census.prefix > 1) traits.push_back({"prefix", text(up_to, census.prefix, " keys")});
   }
   if (is_common(census.with_fixed) && is_common(census.sliding + census.growing)) {
-    features.push_back({"global tokens", ""});
+    traits.push_back({"global tokens", ""});
   }
   // Scattered rows leave keys out at either end by chance.
   if (census.left_padding > 0 && (census.scattered == 0 || queries == 1)) {
-    features.push_back({"left padding", text(up_to, census.left_padding, " keys")});
+    traits.push_back({"left padding", text(up_to, census.left_padding, " keys")});
   }
   if (census.right_padding > 0 && (census.scattered == 0 || queries == 1)) {
-    features.push_back({"right padding", text(up_to, census.right_padding, " keys")});
+    traits.push_back({"right padding", text(up_to, census.right_padding, " keys")});
   }
-  if (census.scattered > 0)
-    features.push_back({"scattered keys", "in " + of_rows(census.scattered)});
-  if (features.empty() && census.blind + census.whole < rows) {
-    features.push_back({"a few intervals of keys in each row", ""});
+  if (census.scattered > 0) traits.push_back({"scattered keys", "in " + of_rows(census.scattered)});
+  if (traits.empty() && census.blind + census.whole < rows) {
+    traits.push_back({"a few intervals of keys in each row", ""});
   }
-  if (census.blind > 0) features.push_back({"queries that see nothing", of_rows(census.blind)});
-  return features;
+  if (census.blind > 0) traits.push_back({"queries that see nothing", of_rows(census.blind)});
+  return traits;
 }
 
 }  // namespace maskwise::detail

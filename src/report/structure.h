@@ -8,13 +8,13 @@
 
 namespace maskwise::detail {
 
-struct Feature {
+struct Trait {
   const char* name;
   std::string detail;  // May be empty.
 };
 
 /// Empty if the plan hides nothing.
-std::vector<Feature> find_structure(const PlanData& plan);
+std::vector<Trait> find_structure(const PlanData& plan);
 
 /// A share as a percentage, with enough digits to tell it from none and from all.
 std::string percent(double share);

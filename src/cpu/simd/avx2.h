@@ -76,7 +76,7 @@ struct Vec;
 template <>
 struct Vec<float> {
   static constexpr Index kLanes = 8;
-  struct Mask {
+  struct Condition {
     __m256 raw;
   };
   __m256 raw;
@@ -91,16 +91,16 @@ struct Vec<float> {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(from)), 16));
   }
   static Words load_words(const std::uint32_t* from) { return load_256(from); }
-  static Mask greater(Words a, Words b) {
+  static Condition greater(Words a, Words b) {
     return {_mm256_castsi256_ps(_mm256_cmpgt_epi32(a.raw, b.raw))};
   }
-  static Mask disjoint(Words a, Words b) {
+  static Condition disjoint(Words a, Words b) {
     return {_mm256_castsi256_ps(lanes_without_common_bits(a, b).raw)};
   }
 
   void store(float* to) const { _mm256_storeu_ps(to, raw); }
-  void store_where(Mask mask, float* to) const {
-    _mm256_storeu_ps(to, _mm256_blendv_ps(_mm256_loadu_ps(to), raw, mask.raw));
+  void store_where(Condition condition, float* to) const {
+    _mm256_storeu_ps(to, _mm256_blendv_ps(_mm256_loadu_ps(to), raw, condition.raw));
   }
   void store(Float16* to) const {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
@@ -128,16 +128,18 @@ inline Floats operator/(Floats a, Floats b) { return _mm256_div_ps(a.raw, b.raw)
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a.raw, b.raw, c.raw); }
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a.raw, b.raw); }
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a.raw, b.raw); }
-inline Floats::Mask at_least(Floats a, Floats b) {
+inline Floats::Condition at_least(Floats a, Floats b) {
   return {_mm256_cmp_ps(a.raw, b.raw, _CMP_GE_OQ)};
 }
-inline Floats::Mask differs(Floats a, Floats b) {
+inline Floats::Condition differs(Floats a, Floats b) {
   return {_mm256_cmp_ps(a.raw, b.raw, _CMP_NEQ_UQ)};
 }
-inline Floats select(Floats::Mask mask, Floats a, Floats b) {
-  return _mm256_blendv_ps(b.raw, a.raw, mask.raw);
+inline Floats select(Floats::Condition condition, Floats a, Floats b) {
+  return _mm256_blendv_ps(b.raw, a.raw, condition.raw);
 }
-inline std::uint32_t bits_of(Floats::Mask mask) { return _mm256_movemask_ps(mask.raw); }
+inline std::uint32_t bits_of(Floats::Condition condition) {
+  return _mm256_movemask_ps(condition.raw);
+}
 inline Floats exponent_from_low_bits(Floats a) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a.raw), 23));
 }
@@ -181,7 +183,7 @@ inline void transpose(const float* from, Index from_stride, float* to, Index to_
 template <>
 struct Vec<double> {
   static constexpr Index kLanes = 4;
-  struct Mask {
+  struct Condition {
     __m256d raw;
   };
   __m256d raw;
@@ -195,16 +197,16 @@ struct Vec<double> {
   static Words load_words(const std::uint32_t* from) {
     return _mm256_shuffle_epi32(_mm256_cvtepu32_epi64(load_128(from)), 0xa0);
   }
-  static Mask greater(Words a, Words b) {
+  static Condition greater(Words a, Words b) {
     return {_mm256_castsi256_pd(_mm256_cmpgt_epi32(a.raw, b.raw))};
   }
-  static Mask disjoint(Words a, Words b) {
+  static Condition disjoint(Words a, Words b) {
     return {_mm256_castsi256_pd(lanes_without_common_bits(a, b).raw)};
   }
 
   void store(double* to) const { _mm256_storeu_pd(to, raw); }
-  void store_where(Mask mask, double* to) const {
-    _mm256_storeu_pd(to, _mm256_blendv_pd(_mm256_loadu_pd(to), raw, mask.raw));
+  void store_where(Condition condition, double* to) const {
+    _mm256_storeu_pd(to, _mm256_blendv_pd(_mm256_loadu_pd(to), raw, condition.raw));
   }
 };
 
@@ -217,16 +219,18 @@ inline Doubles operator/(Doubles a, Doubles b) { return _mm256_div_pd(a.raw, b.r
 inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a.raw, b.raw, c.raw); }
 inline Doubles max(Doubles a, Doubles b) { return _mm256_max_pd(a.raw, b.raw); }
 inline Doubles min(Doubles a, Doubles b) { return _mm256_min_pd(a.raw, b.raw); }
-inline Doubles::Mask at_least(Doubles a, Doubles b) {
+inline Doubles::Condition at_least(Doubles a, Doubles b) {
   return {_mm256_cmp_pd(a.raw, b.raw, _CMP_GE_OQ)};
 }
-inline Doubles::Mask differs(Doubles a, Doubles b) {
+inline Doubles::Condition differs(Doubles a, Doubles b) {
   return {_mm256_cmp_pd(a.raw, b.raw, _CMP_NEQ_UQ)};
 }
-inline Doubles select(Doubles::Mask mask, Doubles a, Doubles b) {
-  return _mm256_blendv_pd(b.raw, a.raw, mask.raw);
+inline Doubles select(Doubles::Condition condition, Doubles a, Doubles b) {
+  return _mm256_blendv_pd(b.raw, a.raw, condition.raw);
 }
-inline std::uint32_t bits_of(Doubles::Mask mask) { return _mm256_movemask_pd(mask.raw); }
+inline std::uint32_t bits_of(Doubles::Condition condition) {
+  return _mm256_movemask_pd(condition.raw);
+}
 inline Doubles exponent_from_low_bits(Doubles a) {
   return _mm256_castsi256_pd(_mm256_slli_epi64(_mm256_castpd_si256(a.raw), 52));
 }

@@ -74,7 +74,7 @@ struct Vec;
 template <>
 struct Vec<float> {
   static constexpr Index kLanes = 16;
-  struct Mask {
+  struct Condition {
     __mmask16 raw;
   };
   __m512 raw;
@@ -89,11 +89,13 @@ struct Vec<float> {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(from)), 16));
   }
   static Words load_words(const std::uint32_t* from) { return _mm512_loadu_si512(from); }
-  static Mask greater(Words a, Words b) { return {_mm512_cmpgt_epi32_mask(a.raw, b.raw)}; }
-  static Mask disjoint(Words a, Words b) { return {_mm512_testn_epi32_mask(a.raw, b.raw)}; }
+  static Condition greater(Words a, Words b) { return {_mm512_cmpgt_epi32_mask(a.raw, b.raw)}; }
+  static Condition disjoint(Words a, Words b) { return {_mm512_testn_epi32_mask(a.raw, b.raw)}; }
 
   void store(float* to) const { _mm512_storeu_ps(to, raw); }
-  void store_where(Mask mask, float* to) const { _mm512_mask_storeu_ps(to, mask.raw, raw); }
+  void store_where(Condition condition, float* to) const {
+    _mm512_mask_storeu_ps(to, condition.raw, raw);
+  }
   void store(Float16* to) const { store_256(to, _mm512_cvtps_ph(raw, _MM_FROUND_TO_NEAREST_INT)); }
   void store(BFloat16* to) const {
     const __m512i word = _mm512_castps_si512(raw);
@@ -115,16 +117,16 @@ inline Floats operator/(Floats a, Floats b) { return _mm512_div_ps(a.raw, b.raw)
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a.raw, b.raw, c.raw); }
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a.raw, b.raw); }
 inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a.raw, b.raw); }
-inline Floats::Mask at_least(Floats a, Floats b) {
+inline Floats::Condition at_least(Floats a, Floats b) {
   return {_mm512_cmp_ps_mask(a.raw, b.raw, _CMP_GE_OQ)};
 }
-inline Floats::Mask differs(Floats a, Floats b) {
+inline Floats::Condition differs(Floats a, Floats b) {
   return {_mm512_cmp_ps_mask(a.raw, b.raw, _CMP_NEQ_UQ)};
 }
-inline Floats select(Floats::Mask mask, Floats a, Floats b) {
-  return _mm512_mask_blend_ps(mask.raw, b.raw, a.raw);
+inline Floats select(Floats::Condition condition, Floats a, Floats b) {
+  return _mm512_mask_blend_ps(condition.raw, b.raw, a.raw);
 }
-inline std::uint32_t bits_of(Floats::Mask mask) { return mask.raw; }
+inline std::uint32_t bits_of(Floats::Condition condition) { return condition.raw; }
 inline Floats exponent_from_low_bits(Floats a) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a.raw), 23));
 }
@@ -190,7 +192,7 @@ inline void transpose(const float* from, Index from_stride, float* to, Index to_
 template <>
 struct Vec<double> {
   static constexpr Index kLanes = 8;
-  struct Mask {
+  struct Condition {
     __mmask8 raw;
   };
   __m512d raw;
@@ -206,11 +208,13 @@ struct Vec<double> {
     const __m512i low = _mm512_cvtepu32_epi64(load_256(from));
     return _mm512_xor_si512(low, _mm512_slli_epi64(low, 32));
   }
-  static Mask greater(Words a, Words b) { return {_mm512_cmpgt_epi64_mask(a.raw, b.raw)}; }
-  static Mask disjoint(Words a, Words b) { return {_mm512_testn_epi64_mask(a.raw, b.raw)}; }
+  static Condition greater(Words a, Words b) { return {_mm512_cmpgt_epi64_mask(a.raw, b.raw)}; }
+  static Condition disjoint(Words a, Words b) { return {_mm512_testn_epi64_mask(a.raw, b.raw)}; }
 
   void store(double* to) const { _mm512_storeu_pd(to, raw); }
-  void store_where(Mask mask, double* to) const { _mm512_mask_storeu_pd(to, mask.raw, raw); }
+  void store_where(Condition condition, double* to) const {
+    _mm512_mask_storeu_pd(to, condition.raw, raw);
+  }
 };
 
 using Doubles = Vec<double>;
@@ -222,16 +226,16 @@ inline Doubles operator/(Doubles a, Doubles b) { return _mm512_div_pd(a.raw, b.r
 inline Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a.raw, b.raw, c.raw); }
 inline Doubles max(Doubles a, Doubles b) { return _mm512_max_pd(a.raw, b.raw); }
 inline Doubles min(Doubles a, Doubles b) { return _mm512_min_pd(a.raw, b.raw); }
-inline Doubles::Mask at_least(Doubles a, Doubles b) {
+inline Doubles::Condition at_least(Doubles a, Doubles b) {
   return {_mm512_cmp_pd_mask(a.raw, b.raw, _CMP_GE_OQ)};
 }
-inline Doubles::Mask differs(Doubles a, Doubles b) {
+inline Doubles::Condition differs(Doubles a, Doubles b) {
   return {_mm512_cmp_pd_mask(a.raw, b.raw, _CMP_NEQ_UQ)};
 }
-inline Doubles select(Doubles::Mask mask, Doubles a, Doubles b) {
-  return _mm512_mask_blend_pd(mask.raw, b.raw, a.raw);
+inline Doubles select(Doubles::Condition condition, Doubles a, Doubles b) {
+  return _mm512_mask_blend_pd(condition.raw, b.raw, a.raw);
 }
-inline std::uint32_t bits_of(Doubles::Mask mask) { return mask.raw; }
+inline std::uint32_t bits_of(Doubles::Condition condition) { return condition.raw; }
 inline Doubles exponent_from_low_bits(Doubles a) {
   return _mm512_castsi512_pd(_mm512_slli_epi64(_mm512_castpd_si512(a.raw), 52));
 }

@@ -83,7 +83,7 @@ struct Vec;
 template <>
 struct Vec<float> {
   static constexpr Index kLanes = 4;
-  struct Mask {
+  struct Condition {
     uint32x4_t raw;
   };
   float32x4_t raw;
@@ -98,12 +98,12 @@ struct Vec<float> {
     return vreinterpretq_f32_u32(vshll_n_u16(halves(from), 16));
   }
   static Words load_words(const std::uint32_t* from) { return vld1q_u32(from); }
-  static Mask greater(Words a, Words b) { return {lanes_greater(a, b)}; }
-  static Mask disjoint(Words a, Words b) { return {lanes_without_common_bits(a, b)}; }
+  static Condition greater(Words a, Words b) { return {lanes_greater(a, b)}; }
+  static Condition disjoint(Words a, Words b) { return {lanes_without_common_bits(a, b)}; }
 
   void store(float* to) const { vst1q_f32(to, raw); }
-  void store_where(Mask mask, float* to) const {
-    vst1q_f32(to, vbslq_f32(mask.raw, raw, vld1q_f32(to)));
+  void store_where(Condition condition, float* to) const {
+    vst1q_f32(to, vbslq_f32(condition.raw, raw, vld1q_f32(to)));
   }
   void store(Float16* to) const {
     vst1_u16(reinterpret_cast<std::uint16_t*>(to), vreinterpret_u16_f16(vcvt_f16_f32(raw)));
@@ -132,14 +132,16 @@ inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c.raw, a.raw,
 // Arm's own maximum and minimum treat both arguments' NaN alike.
 inline Floats max(Floats a, Floats b) { return vbslq_f32(vcgtq_f32(a.raw, b.raw), a.raw, b.raw); }
 inline Floats min(Floats a, Floats b) { return vbslq_f32(vcltq_f32(a.raw, b.raw), a.raw, b.raw); }
-inline Floats::Mask at_least(Floats a, Floats b) { return {vcgeq_f32(a.raw, b.raw)}; }
-inline Floats::Mask differs(Floats a, Floats b) { return {vmvnq_u32(vceqq_f32(a.raw, b.raw))}; }
-inline Floats select(Floats::Mask mask, Floats a, Floats b) {
-  return vbslq_f32(mask.raw, a.raw, b.raw);
+inline Floats::Condition at_least(Floats a, Floats b) { return {vcgeq_f32(a.raw, b.raw)}; }
+inline Floats::Condition differs(Floats a, Floats b) {
+  return {vmvnq_u32(vceqq_f32(a.raw, b.raw))};
 }
-inline std::uint32_t bits_of(Floats::Mask mask) {
+inline Floats select(Floats::Condition condition, Floats a, Floats b) {
+  return vbslq_f32(condition.raw, a.raw, b.raw);
+}
+inline std::uint32_t bits_of(Floats::Condition condition) {
   static constexpr std::array<std::uint32_t, 4> kPlaces = {1, 2, 4, 8};
-  return vaddvq_u32(vandq_u32(mask.raw, vld1q_u32(kPlaces.data())));
+  return vaddvq_u32(vandq_u32(condition.raw, vld1q_u32(kPlaces.data())));
 }
 inline Floats exponent_from_low_bits(Floats a) {
   return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a.raw), 23));
@@ -171,7 +173,7 @@ inline void transpose(const float* from, Index from_stride, float* to, Index to_
 template <>
 struct Vec<double> {
   static constexpr Index kLanes = 2;
-  struct Mask {
+  struct Condition {
     uint64x2_t raw;
   };
   float64x2_t raw;
@@ -186,14 +188,16 @@ struct Vec<double> {
     const uint32x4_t twice = vcombine_u32(vld1_u32(from), vld1_u32(from));
     return vzip1q_u32(twice, twice);
   }
-  static Mask greater(Words a, Words b) { return {vreinterpretq_u64_u32(lanes_greater(a, b))}; }
-  static Mask disjoint(Words a, Words b) {
+  static Condition greater(Words a, Words b) {
+    return {vreinterpretq_u64_u32(lanes_greater(a, b))};
+  }
+  static Condition disjoint(Words a, Words b) {
     return {vreinterpretq_u64_u32(lanes_without_common_bits(a, b))};
   }
 
   void store(double* to) const { vst1q_f64(to, raw); }
-  void store_where(Mask mask, double* to) const {
-    vst1q_f64(to, vbslq_f64(mask.raw, raw, vld1q_f64(to)));
+  void store_where(Condition condition, double* to) const {
+    vst1q_f64(to, vbslq_f64(condition.raw, raw, vld1q_f64(to)));
   }
 };
 
@@ -210,14 +214,16 @@ inline Doubles max(Doubles a, Doubles b) {
 inline Doubles min(Doubles a, Doubles b) {
   return vbslq_f64(vcltq_f64(a.raw, b.raw), a.raw, b.raw);
 }
-inline Doubles::Mask at_least(Doubles a, Doubles b) { return {vcgeq_f64(a.raw, b.raw)}; }
-inline Doubles::Mask differs(Doubles a, Doubles b) { return {vceqzq_u64(vceqq_f64(a.raw, b.raw))}; }
-inline Doubles select(Doubles::Mask mask, Doubles a, Doubles b) {
-  return vbslq_f64(mask.raw, a.raw, b.raw);
+inline Doubles::Condition at_least(Doubles a, Doubles b) { return {vcgeq_f64(a.raw, b.raw)}; }
+inline Doubles::Condition differs(Doubles a, Doubles b) {
+  return {vceqzq_u64(vceqq_f64(a.raw, b.raw))};
 }
-inline std::uint32_t bits_of(Doubles::Mask mask) {
-  return static_cast<std::uint32_t>((vgetq_lane_u64(mask.raw, 0) & 1U) |
-                                    (vgetq_lane_u64(mask.raw, 1) & 2U));
+inline Doubles select(Doubles::Condition condition, Doubles a, Doubles b) {
+  return vbslq_f64(condition.raw, a.raw, b.raw);
+}
+inline std::uint32_t bits_of(Doubles::Condition condition) {
+  return static_cast<std::uint32_t>((vgetq_lane_u64(condition.raw, 0) & 1U) |
+                                    (vgetq_lane_u64(condition.raw, 1) & 2U));
 }
 inline Doubles exponent_from_low_bits(Doubles a) {
   return vreinterpretq_f64_u64(vshlq_n_u64(vreinterpretq_u64_f64(a.raw), 52));

@@ -52,7 +52,7 @@ MASKWISE_INLINE Words operator>>(Words a, unsigned bits) {
   return by_lane<Words>([&](auto i) { return a.raw[i] >> bits; });
 }
 
-constexpr std::uint32_t mask_of(bool condition) { return condition ? ~0U : 0; }
+constexpr std::uint32_t lane_of(bool condition) { return condition ? ~0U : 0; }
 
 /// One bit for each of 32 bytes.
 inline std::uint32_t nonzero_bytes(const void* bytes) {
@@ -72,7 +72,7 @@ inline Index list_bits(std::uint32_t word, std::int32_t first, std::int32_t* to)
 template <class T>
 struct Vec {
   static constexpr Index kLanes = 4;
-  using Mask = Words;  // All ones or all zeros.
+  using Condition = Words;  // All ones or all zeros.
   std::array<T, kLanes> raw;
 
   Vec() = default;
@@ -85,17 +85,17 @@ struct Vec {
   static MASKWISE_INLINE Words load_words(const std::uint32_t* from) {
     return by_lane<Words>([&](auto i) { return from[i]; });
   }
-  static MASKWISE_INLINE Mask greater(Words a, Words b) {
-    return by_lane<Mask>([&](auto i) {
-      return mask_of(std::bit_cast<std::int32_t>(a.raw[i]) > std::bit_cast<std::int32_t>(b.raw[i]));
+  static MASKWISE_INLINE Condition greater(Words a, Words b) {
+    return by_lane<Condition>([&](auto i) {
+      return lane_of(std::bit_cast<std::int32_t>(a.raw[i]) > std::bit_cast<std::int32_t>(b.raw[i]));
     });
   }
-  static MASKWISE_INLINE Mask disjoint(Words a, Words b) {
-    return by_lane<Mask>([&](auto i) { return mask_of((a.raw[i] & b.raw[i]) == 0); });
+  static MASKWISE_INLINE Condition disjoint(Words a, Words b) {
+    return by_lane<Condition>([&](auto i) { return lane_of((a.raw[i] & b.raw[i]) == 0); });
   }
 
-  MASKWISE_INLINE void store_where(Mask mask, T* to) const {
-    select(mask, *this, load(to)).store(to);
+  MASKWISE_INLINE void store_where(Condition condition, T* to) const {
+    select(condition, *this, load(to)).store(to);
   }
   template <class Stored>
   MASKWISE_INLINE void store(Stored* to) const {
@@ -134,27 +134,28 @@ MASKWISE_INLINE Vec<T> min(Vec<T> a, Vec<T> b) {
 }
 template <class T>
 MASKWISE_INLINE Words at_least(Vec<T> a, Vec<T> b) {
-  return by_lane<Words>([&](auto i) { return mask_of(a.raw[i] >= b.raw[i]); });
+  return by_lane<Words>([&](auto i) { return lane_of(a.raw[i] >= b.raw[i]); });
 }
 template <class T>
 MASKWISE_INLINE Words differs(Vec<T> a, Vec<T> b) {
-  return by_lane<Words>([&](auto i) { return mask_of(a.raw[i] != b.raw[i]); });
+  return by_lane<Words>([&](auto i) { return lane_of(a.raw[i] != b.raw[i]); });
 }
 template <class T>
 using BitsOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
 
-/// Without a branch, which a random mask would mislead.
+/// Without a branch, which a random condition would mislead.
 template <class T>
-MASKWISE_INLINE Vec<T> select(Words mask, Vec<T> a, Vec<T> b) {
+MASKWISE_INLINE Vec<T> select(Words condition, Vec<T> a, Vec<T> b) {
   return by_lane<Vec<T>>([&](auto i) {
-    const auto bits = static_cast<BitsOf<T>>(std::bit_cast<std::int32_t>(mask.raw[i]));
+    const auto bits = static_cast<BitsOf<T>>(std::bit_cast<std::int32_t>(condition.raw[i]));
     return std::bit_cast<T>((std::bit_cast<BitsOf<T>>(a.raw[i]) & bits) |
                             (std::bit_cast<BitsOf<T>>(b.raw[i]) & ~bits));
   });
 }
 
-MASKWISE_INLINE std::uint32_t bits_of(Words mask) {
-  return (mask.raw[0] & 1U) | (mask.raw[1] & 2U) | (mask.raw[2] & 4U) | (mask.raw[3] & 8U);
+MASKWISE_INLINE std::uint32_t bits_of(Words condition) {
+  return (condition.raw[0] & 1U) | (condition.raw[1] & 2U) | (condition.raw[2] & 4U) |
+         (condition.raw[3] & 8U);
 }
 
 template <class T>

@@ -4,7 +4,7 @@
 //   kSet        its InstructionSet
 //   Words       a register of 32-bit integers, with ^ * << >>
 //   Vec<T>      a register of floats or doubles, with + - * /, and
-//     Mask, load_words   a lane's condition, and a load of one word for each lane
+//     Condition, load_words   a lane's condition, and a load of one word for each lane
 //     load, store        from and to T and, for float, the 16-bit types; any alignment
 //     store_where        stores the lanes whose condition holds
 //   fma, max, min        max and min return their second argument if either is NaN

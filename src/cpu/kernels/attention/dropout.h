@@ -19,7 +19,7 @@ class Dropout {
     Words multipliers;
     Words threshold;
 
-    typename V::Mask kept(Words key_hashes) const {
+    typename V::Condition kept(Words key_hashes) const {
       return V::greater(hash_pair(offsets, multipliers, key_hashes), threshold);
     }
   };

@@ -40,7 +40,7 @@ class Lookahead {
     const RowId first = order.id(section.batch, section.key_head, section.rows.begin);
     const RowId last = order.id(section.batch, section.key_head, section.rows.end - 1);
     const Range heads = order.heads_between(first, last);
-    for (Index head = heads.begin; head < heads.end && count_ + 2 < kMostStreams; ++head) {
+    for (Index head = heads.begin; head < heads.end && count_ + 2 < kMostRequests; ++head) {
       want(tensor, section.batch, head, {first.query, last.query + 1});
     }
   }
@@ -55,11 +55,11 @@ class Lookahead {
   }
 
  private:
-  static constexpr Index kMostStreams = 18;
+  static constexpr Index kMostRequests = 18;
   static constexpr Index kLineBytes = 64;
   static constexpr Index kLikelyCached = Index{256} << 10;  // Bytes of a whole tensor.
 
-  struct Stream {
+  struct Request {
     const std::byte* row;
     Index row_bytes;
     Index step;
@@ -69,32 +69,32 @@ class Lookahead {
 
   void push(const Tensor& tensor, Index batch, Index head, Range tokens) {
     const Index element = size_of(tensor.dtype);
-    if (tokens.empty() || tensor.strides[3] != element || count_ == kMostStreams) return;
+    if (tokens.empty() || tensor.strides[3] != element || count_ == kMostRequests) return;
     if (tensor.elements() * element < kLikelyCached) return;
-    streams_[count_++] = {tensor.row(batch, head, tokens.begin).data, tensor.shape[3] * element,
-                          tensor.strides[2], tokens.size(), 0};
+    requests_[count_++] = {tensor.row(batch, head, tokens.begin).data, tensor.shape[3] * element,
+                           tensor.strides[2], tokens.size(), 0};
   }
 
   MASKWISE_NOINLINE void fetch(Index lines) {
-    Stream stream = streams_[count_ - 1];
+    Request request = requests_[count_ - 1];
     for (; lines > 0; --lines) {
-      prefetch(stream.row + stream.done);
-      stream.done += kLineBytes;
-      if (stream.done < stream.row_bytes) continue;
-      if (--stream.rows == 0) {
+      prefetch(request.row + request.done);
+      request.done += kLineBytes;
+      if (request.done < request.row_bytes) continue;
+      if (--request.rows == 0) {
         --count_;
         return;
       }
-      stream.row += stream.step;
-      stream.done = 0;
+      request.row += request.step;
+      request.done = 0;
     }
-    streams_[count_ - 1] = stream;
+    requests_[count_ - 1] = request;
   }
 
   Index pace_;
   Index count_ = 0;
-  Index lasting_ = 0;  // The streams from this one on are those of `want_keys`.
-  std::array<Stream, kMostStreams> streams_{};
+  Index lasting_ = 0;  // The requests from this one on are those of `want_keys`.
+  std::array<Request, kMostRequests> requests_{};
 };
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

@@ -7,7 +7,7 @@
 // to the visible pairs alone.
 #pragma once
 
-#include "cpu/kernels/common/pair_units.h"
+#include "cpu/kernels/common/bf16_units.h"
 #include "cpu/kernels/tiles/operands.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
@@ -75,7 +75,7 @@ struct Paired {
   using Sum = float;
   using V = Vec<float>;
 
-  PairMultiplier multiplier;
+  Bf16Multiplier multiplier;
 
   template <Index kPanel>
   class Lanes {
@@ -162,7 +162,7 @@ struct Paired {
       }
     }
 
-    PairMultiplier multiplier_;
+    Bf16Multiplier multiplier_;
     const Site& site_;
     Index size_;
     Panels<float, kPanel> panels_;
@@ -248,7 +248,7 @@ struct Paired {
       }
     }
 
-    PairMultiplier multiplier_;
+    Bf16Multiplier multiplier_;
     const Site& site_;
     Row first_;
     Index key_stride_;

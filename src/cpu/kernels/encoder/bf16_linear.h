@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/encoder/linear_results.h"
-#include "cpu/kernels/tiles/pair_operands.h"
+#include "cpu/kernels/tiles/bf16_operands.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
@@ -23,11 +23,11 @@ inline void pair_features(const TokenLanes& from, const TokenLanes& to, Range to
 }
 
 /// The projections' inputs are pairs.
-class PairLinear {
+class Bf16Linear {
   using V = Vec<float>;
 
  public:
-  static void run(LinearParts& parts, PairMultiplier multiplier) {
+  static void run(LinearParts& parts, Bf16Multiplier multiplier) {
     Scratch scratch;
     const Matrix<float> copy = take_rows<float>(scratch, kCopiedOutputs, paired(kLinearDepth));
     for (LinearPart part = parts.next(); part.projection != nullptr;) {
@@ -61,7 +61,7 @@ class PairLinear {
     return copy;
   }
 
-  static void compute(const LinearPart& part, Matrix<float> weights, PairMultiplier multiplier,
+  static void compute(const LinearPart& part, Matrix<float> weights, Bf16Multiplier multiplier,
                       Lookahead& lookahead) {
     const Projection& projection = *part.projection;
     const Index depth = multiplier.depth_for(part.inputs.size());

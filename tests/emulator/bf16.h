@@ -1,4 +1,4 @@
-// Software models of the instructions in cpu/simd/pairs.h, after Intel's description of them.
+// Software models of the instructions in cpu/simd/bf16.h, after Intel's description of them.
 #pragma once
 
 #include <array>

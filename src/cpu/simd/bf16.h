@@ -5,7 +5,7 @@
 #include "cpu/simd/simd.h"
 
 #ifndef MASKWISE_FOR_AVX512
-#include "emulator/pairs.h"
+#include "emulator/bf16.h"
 #else
 
 #include <array>

@@ -1,5 +1,5 @@
 // Applies the rule by which a very negative entry hides its pair.
-#include "mask/float_layers.h"
+#include "mask/float_sum.h"
 
 #include <limits>
 
@@ -39,36 +39,35 @@ void add_entries(const Bias& entries, RowId row, std::span<const Key> keys,
 
 }  // namespace
 
-FloatLayers::FloatLayers(std::vector<ScannedArray> arrays, const Planning& planning,
-                         SpanAlgebra& algebra)
+FloatSum::FloatSum(std::vector<ScannedArray> arrays, const Planning& planning, SpanAlgebra& algebra)
     : planning_(planning), algebra_(algebra) {
   double widest = 0;
   for (ScannedArray& array : arrays) {
-    const ScannedArray& scanned = layers_.emplace_back(Layer{std::move(array)}).scanned;
+    const ScannedArray& scanned = addends_.emplace_back(Addend{std::move(array)}).scanned;
     hides_nothing_ = hides_nothing_ && hides_nothing(scanned.rows, planning.shape.keys);
     widest += spread(std::ranges::max(scanned.levels, {}, spread));
   }
   hides_nothing_ = hides_nothing_ && widest < kHidingDepth;
   if (!hides_nothing_) return;
-  for (Layer& layer : layers_) {
-    layer.is_added = std::ranges::any_of(layer.scanned.levels, &Levels::nonzero_above);
+  for (Addend& addend : addends_) {
+    addend.is_added = std::ranges::any_of(addend.scanned.levels, &Levels::nonzero_above);
   }
 }
 
-Axes FloatLayers::axes() const {
+Axes FloatSum::axes() const {
   Axes axes;
   if (hides_nothing_) return axes;
-  for (const Layer& layer : layers_) axes = axes | axes_of(layer.scanned.rows);
+  for (const Addend& addend : addends_) axes = axes | axes_of(addend.scanned.rows);
   return axes;
 }
 
-bool FloatLayers::apply(RowId row, std::vector<Span>& spans) {
+bool FloatSum::apply(RowId row, std::vector<Span>& spans) {
   if (spans.empty()) return false;
-  if (hides_nothing_) return std::ranges::any_of(layers_, &Layer::is_added);
+  if (hides_nothing_) return std::ranges::any_of(addends_, &Addend::is_added);
 
   narrowed_ = spans;
-  for (const Layer& layer : layers_) {
-    algebra_.intersect(narrowed_, layer.scanned.rows[layer.scanned.rows.index(row)]);
+  for (const Addend& addend : addends_) {
+    algebra_.intersect(narrowed_, addend.scanned.rows[addend.scanned.rows.index(row)]);
   }
   algebra_.tighten(narrowed_);
   const bool settled = is_settled(row, !narrowed_.empty());
@@ -80,25 +79,25 @@ bool FloatLayers::apply(RowId row, std::vector<Span>& spans) {
   if (spans.empty()) return false;
 
   bool biased = false;
-  for (Layer& layer : layers_) {
-    if (!settled || layer.scanned.levels[layer.scanned.rows.index(row)].nonzero_above) {
-      biased = layer.is_added = true;
+  for (Addend& addend : addends_) {
+    if (!settled || addend.scanned.levels[addend.scanned.rows.index(row)].nonzero_above) {
+      biased = addend.is_added = true;
     }
   }
   return biased;
 }
 
-bool FloatLayers::is_settled(RowId row, bool any_key_left) const {
-  const auto levels_of = [&](const Layer& layer) -> const Levels& {
-    return layer.scanned.levels[layer.scanned.rows.index(row)];
+bool FloatSum::is_settled(RowId row, bool any_key_left) const {
+  const auto levels_of = [&](const Addend& addend) -> const Levels& {
+    return addend.scanned.levels[addend.scanned.rows.index(row)];
   };
   double total_spread = 0;
-  for (const Layer& layer : layers_) total_spread += spread(levels_of(layer));
+  for (const Addend& addend : addends_) total_spread += spread(levels_of(addend));
   return total_spread < kHidingDepth &&
          std::ranges::all_of(
-             layers_,
-             [&](const Layer& layer) {
-               const Levels& levels = levels_of(layer);
+             addends_,
+             [&](const Addend& addend) {
+               const Levels& levels = levels_of(addend);
                if (levels.highest_below == -kInfinity) return true;
                // The other arrays can narrow this one's gap by no more than their spread.
                const double gap = levels.lowest_above - levels.highest_below;
@@ -106,14 +105,14 @@ bool FloatLayers::is_settled(RowId row, bool any_key_left) const {
              });
 }
 
-void FloatLayers::read_again(RowId row, std::vector<Span>& spans) {
+void FloatSum::read_again(RowId row, std::vector<Span>& spans) {
   const auto mark = [&](const Row& sums) {
-    algebra_.ticker().tick(sums.size * std::ssize(layers_));
+    algebra_.ticker().tick(sums.size * std::ssize(addends_));
     bits_.resize(divide_up(sums.size, kWordBits));
     planning_.scanner.mark_near_top(sums, kHidingDepth, bits_.data());
   };
-  const Tensor& first = layers_.front().scanned.entries.values;
-  if (first && layers_.size() == 1 && spans.size() == 1 && spans.front().set == kSolid) {
+  const Tensor& first = addends_.front().scanned.entries.values;
+  if (first && addends_.size() == 1 && spans.size() == 1 && spans.front().set == kSolid) {
     const Range keys = spans.front().keys();
     mark(first.row(row.batch, row.head, row.query).part(keys));
     spans.clear();
@@ -123,7 +122,7 @@ void FloatLayers::read_again(RowId row, std::vector<Span>& spans) {
   keys_.clear();
   for (const Span& span : spans) planning_.sets.list(span, keys_);
   sums_.assign(keys_.size(), 0);
-  for (const Layer& layer : layers_) add_entries(layer.scanned.entries, row, keys_, sums_);
+  for (const Addend& addend : addends_) add_entries(addend.scanned.entries, row, keys_, sums_);
   mark(row_over(sums_));
   if (keep_marked(bits_, keys_)) return;
   spans.clear();

@@ -15,9 +15,9 @@ namespace maskwise::detail {
 ///
 /// Each array is scanned once, at its own shape. That settles every row in which the arrays leave a
 /// wide gap between what they show and what they hide; only other rows are read again.
-class FloatLayers {
+class FloatSum {
  public:
-  FloatLayers(std::vector<ScannedArray> arrays, const Planning& planning, SpanAlgebra& algebra);
+  FloatSum(std::vector<ScannedArray> arrays, const Planning& planning, SpanAlgebra& algebra);
 
   Axes axes() const;
 
@@ -26,12 +26,12 @@ class FloatLayers {
   bool apply(RowId row, std::vector<Span>& spans);
 
   /// Whether `apply` has found a row to which this array adds something.
-  bool is_added(std::size_t array) const { return layers_[array].is_added; }
+  bool is_added(std::size_t array) const { return addends_[array].is_added; }
 
-  const Bias& entries(std::size_t array) const { return layers_[array].scanned.entries; }
+  const Bias& entries(std::size_t array) const { return addends_[array].scanned.entries; }
 
  private:
-  struct Layer {
+  struct Addend {
     ScannedArray scanned;
     bool is_added = false;
   };
@@ -41,7 +41,7 @@ class FloatLayers {
 
   const Planning& planning_;
   SpanAlgebra& algebra_;
-  std::vector<Layer> layers_;
+  std::vector<Addend> addends_;
   bool hides_nothing_ = true;
   std::vector<Span> narrowed_;
   std::vector<Word> bits_;

@@ -1,7 +1,7 @@
 // The kernels that multiply bfloat16 numbers natively. The tests also compile them over models of
 // those instructions.
 #include "cpu/kernels/attention/passes.h"
-#include "cpu/kernels/encoder/pair_linear.h"
+#include "cpu/kernels/encoder/bf16_linear.h"
 
 namespace maskwise::detail::cpu {
 namespace {
@@ -14,18 +14,18 @@ struct Pairing : Unit {
 };
 
 template <class Unit>
-constexpr PairKernels pair_kernels_on(InstructionSet set, double multiply_add_cost) {
+constexpr Bf16Kernels bf16_kernels_on(InstructionSet set, double multiply_add_cost) {
   return {.passes = passes_on<Pairing<Unit>>(set, multiply_add_cost),
           .vector_set = kSet,
           .pair_features = pair_features,
-          .project = [](LinearParts& parts) { PairLinear::run(parts, Unit().multiplier()); }};
+          .project = [](LinearParts& parts) { Bf16Linear::run(parts, Unit().multiplier()); }};
 }
 
 }  // namespace
 
-constinit const PairKernels kDotKernels =
-    pair_kernels_on<DotUnit>(InstructionSet::kAvx512Bf16, 0.55);
+constinit const Bf16Kernels kDotKernels =
+    bf16_kernels_on<DotUnit>(InstructionSet::kAvx512Bf16, 0.55);
 // Its cost is an estimate, from the work that is left to the vectors.
-constinit const PairKernels kTileKernels = pair_kernels_on<TileUnit>(InstructionSet::kAmx, 0.25);
+constinit const Bf16Kernels kTileKernels = bf16_kernels_on<TileUnit>(InstructionSet::kAmx, 0.25);
 
 }  // namespace maskwise::detail::cpu

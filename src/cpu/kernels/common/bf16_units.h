@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/common/product.h"
-#include "cpu/simd/pairs.h"
+#include "cpu/simd/bf16.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
@@ -11,7 +11,7 @@ inline constexpr Index kTileSide = 16;
 
 /// Products of pairs may read A's rows and B's lanes up to a multiple of kTileSide, and ignore what
 /// they find there. Their depth is a multiple of `depth_step`.
-struct PairMultiplier {
+struct Bf16Multiplier {
   void (*multiply)(const Product<float>&);
   Index depth_step;
 
@@ -19,14 +19,14 @@ struct PairMultiplier {
 };
 
 struct DotUnit {
-  static PairMultiplier multiplier() { return {multiply<Left::kAsIs, EveryPair, float>, 1}; }
+  static Bf16Multiplier multiplier() { return {multiply<Left::kAsIs, EveryPair, float>, 1}; }
 };
 
 class TileUnit {
   using V = Vec<float>;
 
  public:
-  static PairMultiplier multiplier() { return {multiply_tiles, kTileSide}; }
+  static Bf16Multiplier multiplier() { return {multiply_tiles, kTileSide}; }
 
  private:
   // Two by two tiles of sums, and two each of A and B, are all that there are.
