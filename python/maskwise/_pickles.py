@@ -9,6 +9,19 @@ VERSION = 1  # Raise it when a kind's state changes, and go on reading the older
 _MAKERS = {
     "Bias": "maskwise._masks:Bias",
     "Mask": "maskwise._masks:Mask",
+    "Replacement": "maskwise.transformers._replacement:Replacement",
+    "Replicate": "maskwise.transformers._replacement:Replicate",
+    "Watch": "maskwise.transformers._forward:Watch",
+    **{
+        kind: f"maskwise.transformers._fused._methods:{kind}"
+        for kind in (
+            "FinalNormForward",
+            "HeadForward",
+            "LayerForward",
+            "ModelForward",
+            "PositionBias",
+        )
+    },
 }
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from .transformers._fused._switch import describe_model, encoders_in
+from .transformers._internals import implementation, set_implementation
 
 __all__ = ["BetterTransformer"]
 
@@ -50,7 +51,7 @@ class BetterTransformer:
         if has_encoder:
             fuse(model)
         if swaps_attention:
-            before = [(config, config._attn_implementation) for config in _configs(model)]
+            before = [(config, implementation(config)) for config in _configs(model)]
             vars(enable(model)).setdefault(_BEFORE, before)
         return model
 
@@ -58,7 +59,7 @@ class BetterTransformer:
     def reverse(model: _ModuleT) -> _ModuleT:
         """Undoes `transform`, in place, and returns the model. Saving doesn't need it."""
         for config, name in vars(unfuse(model)).pop(_BEFORE, ()):
-            config._attn_implementation_internal = name
+            set_implementation(config, name)
         return model
 
 

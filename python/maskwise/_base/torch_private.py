@@ -41,7 +41,17 @@ TOOLS = {
         "unwrap": "torch._C:_functorch.get_unwrapped",
     },
     "attention on a GPU": {"current_raw_stream": "torch._C:_cuda_getCurrentRawStream"},
-    "compiled attention on nested tensors": {"assert_async": "torch:_assert_async"},
+    "a check inside a graph": {
+        "assert_async": "torch:_assert_async",
+        "is_transformed": "torch._C:_functorch.is_functorch_wrapped_tensor",
+    },
+    "the fused encoder": {
+        "backward_hooks": "torch.nn.modules.module:_global_backward_hooks",
+        "backward_pre_hooks": "torch.nn.modules.module:_global_backward_pre_hooks",
+        "forward_hooks": "torch.nn.modules.module:_global_forward_hooks",
+        "forward_pre_hooks": "torch.nn.modules.module:_global_forward_pre_hooks",
+        "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    },
     "patch_sdpa": {
         "after_backward": "torch.autograd:Variable._execution_engine.queue_callback",
         "current_graph_task": "torch._C:_current_graph_task_id",

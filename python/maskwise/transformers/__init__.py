@@ -6,9 +6,9 @@ require("maskwise.transformers", "transformers", "torch", "transformers")
 
 from ._collator import PackingCollator
 from ._enable import enable, register
-from ._fused import fuse, unfuse
+from ._fused import fuse, is_fused, last_route, unfuse
 
-__all__ = ["PackingCollator", "enable", "fuse", "unfuse"]
+__all__ = ["PackingCollator", "enable", "fuse", "is_fused", "last_route", "unfuse"]
 
 register()
 del register, require

@@ -1,14 +1,16 @@
 """The attention hook: one layer's attention, as Transformers calls for it."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from .._attention import attention
-from .._calls.plan import Plan
-from .._masks import Mask, causal, dense, documents, ragged, select
-from ._documents import from_offsets, from_positions
+from .. import Mask, attention, causal, dense, documents, ragged, select
+from .._masks import map_arrays
+from ..torch._routing import reason_to_leave
+from ._documents import from_offsets
 from ._forward import current_forward
 from ._layer_mask import LayerMask
 
@@ -48,7 +50,20 @@ def attend(
             )
     if query.shape[0] == 1 and key.shape[0] > 1:  # Learned queries, shared by the batch.
         query = query.expand(key.shape[0], -1, -1, -1)
-    mask = _mask_of_call(module, query, key, attention_mask, kwargs)
+    given, added, plain = _masks_of_call(module, query, key, attention_mask, kwargs)
+    extras = {"softcap": softcap, "s_aux": s_aux, "sinks": sinks, "position_bias": position_bias}
+    extras = {name: x for name, x in extras.items() if x is not None}
+    is_plain = plain is not None and not extras
+    is_causal = is_plain and plain is True
+    if reason_to_leave(query, key, value, is_plain=is_plain, is_causal=is_causal, dropout=dropout):
+        array = None if is_plain else _as_array(given, added, query, key)
+        return _leave(module, (query, key, value, array), dropout, scaling, is_causal, extras), None
+    if isinstance(given, LayerMask) and added is None:
+        mask = given.for_inputs(query, key)
+    elif isinstance(given, LayerMask):
+        mask = _both(given.on_device(query.device), added)
+    else:
+        mask = _both(added, None if given is None else dense(given))
     options: dict[str, Any] = {
         "bias": position_bias,
         "scale": scaling,
@@ -64,55 +79,75 @@ def attend(
     return out.transpose(1, 2).contiguous(), None
 
 
-def _mask_of_call(
+def _masks_of_call(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     given: LayerMask | Tensor | None,
     kwargs: dict[str, Any],
-) -> Mask | Plan | None:
-    indices = kwargs.get("indices")
-    if kwargs.get("cu_seq_lens_q") is not None:
-        forward = current_forward(getattr(module, "config", None))
-        if forward is not None and not forward.is_served:
-            forward.take_documents(query.shape[0], key.shape[2])
+) -> tuple[LayerMask | Tensor | None, Mask | None, bool | None]:
+    """The model's mask, what the arguments add to it, and SDPA's ``is_causal`` if that says all."""
+    offsets, indices = kwargs.get("cu_seq_lens_q"), kwargs.get("indices")
+    forward = None if offsets is None else current_forward(getattr(module, "config", None))
+    if forward is not None and not forward.is_served:
+        forward.take_documents(query.shape[0], key.shape[2])
     if isinstance(given, LayerMask) and given.tensor is not None:
         given = given.tensor  # The model may have changed it in place.
+    added = None if indices is None else _selection(indices, query, key)
     if isinstance(given, LayerMask):
-        if not given.knows_packing:
-            given = _packed(given, kwargs)
-        if indices is None:
-            return given.for_inputs(query, key)
-        mask = given.on_device(query.device)
-    else:
-        mask = _from_arguments(module, query, key, given, kwargs)
-    return mask if indices is None else _both(mask, _selection(indices, query, key))
-
-
-def _packed(mask: LayerMask, kwargs: dict[str, Any]) -> LayerMask:
-    batch, _, queries, keys = mask.shape
-    if queries != keys:
-        return mask
-    offsets, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
+        given.check_fit(query, key)
+        given = given.packed(kwargs)
+        return given, added, given.plain_causality if added is None else None
     if offsets is not None:
-        return mask.packed(lambda: from_offsets(offsets, batch, queries))
-    return mask.packed(lambda: from_positions(positions, mask.request.padding, batch, queries))
-
-
-def _from_arguments(
-    module: nn.Module, query: Tensor, key: Tensor, array: Tensor | None, kwargs: dict[str, Any]
-) -> Mask | None:
-    """The mask of a call that comes with a user's array, or with nothing."""
-    offsets = kwargs.get("cu_seq_lens_q")
-    mask = None if offsets is None else _sequences(offsets, kwargs.get("cu_seq_lens_k"), query)
-    if array is not None:
-        return _both(mask, dense(array[..., : key.shape[2]].to(query.device)))
+        added = _both(_sequences(offsets, kwargs.get("cu_seq_lens_k"), query), added)
+    if given is not None:
+        return given[..., : key.shape[2]].to(query.device), added, None
     is_causal = kwargs.get("is_causal")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
+    plain = None if added is not None else False
     if is_causal and query.shape[2] > 1:
-        return _both(mask, causal("top_left" if offsets is None else "bottom_right"))
-    return mask
+        plain = None if added is not None else True
+        added = _both(added, causal("top_left" if offsets is None else "bottom_right"))
+    return None, added, plain
+
+
+def _as_array(
+    given: LayerMask | Tensor | None, added: Mask | None, query: Tensor, key: Tensor
+) -> Tensor:
+    """The float mask that eager attention takes."""
+    array = given.as_tensor().to(query.device) if isinstance(given, LayerMask) else given
+    zero, lowest = query.new_zeros(1, 1, 1, 1), torch.finfo(query.dtype).min
+    if array is not None and not array.is_floating_point():
+        array = torch.where(array.bool(), zero, lowest)
+    array = zero if array is None else array.to(query.dtype).clamp(min=lowest)
+    if added is None:
+        return array
+    added = map_arrays(added, lambda x: x.cpu() if isinstance(x, Tensor) else x)
+    shown = torch.from_numpy(added.to_dense(query.shape[2], key.shape[2]))
+    return torch.where(shown.to(query.device), array, lowest)
+
+
+def _leave(
+    module: nn.Module,
+    inputs: tuple[Any, ...],
+    dropout: float,
+    scale: float | None,
+    is_causal: bool,
+    extras: dict[str, Any],
+) -> Tensor:
+    """To SDPA, or where that lacks an option, to the model's eager attention."""
+    query, key, value, array = inputs
+    if any(name != "position_bias" for name in extras):
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        out: Tensor = eager(module, *inputs, dropout=dropout, scaling=scale, **extras)[0]
+        return out
+    array = array + extras["position_bias"].to(array.dtype) if extras else array
+    is_grouped = query.shape[1] != key.shape[1]
+    out = functional.scaled_dot_product_attention(
+        query, key, value, array, dropout, is_causal, scale=scale, enable_gqa=is_grouped
+    )
+    return out.transpose(1, 2).contiguous()
 
 
 def _sequences(offsets: Any, key_offsets: Any, query: Tensor) -> Mask:
@@ -129,5 +164,5 @@ def _selection(indices: Tensor, query: Tensor, key: Tensor) -> Mask:
     return select(indices.repeat_interleave(query.shape[1] // groups, 1) if groups > 1 else indices)
 
 
-def _both(first: Mask | None, second: Mask) -> Mask:
-    return second if first is None else first & second
+def _both(first: Mask | None, second: Mask | None) -> Mask | None:
+    return second if first is None else first if second is None else first & second

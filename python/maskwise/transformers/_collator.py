@@ -23,14 +23,21 @@ Document: TypeAlias = dict[str, NDArray[Any]]
 # Their models keep the position at the padding id for padding, and count on from there.
 _COUNT_AFTER_PADDING = ("Camembert", "Esm", "Longformer", "MPNet", "Roberta", "XLMRoberta")
 _PER_TOKEN = ("input_ids", "labels", "token_type_ids")
+# Trainers leave a token out of the loss where one of these is 0.
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask")
+# A tokenizer's notes on the text, which no model takes.
+_NOTES = ("special_tokens_mask", "offset_mapping", "word_ids", "length")
 
 
 class PackingCollator:
     """Packs a batch of examples into as few rows as it can, for `Trainer` or a `DataLoader`.
 
     An example is a mapping with ``input_ids``, and perhaps ``labels``, ``token_type_ids`` and an
-    ``attention_mask``, whose padding is dropped. The batch has the first three, and
-    ``position_ids`` that restart at each example. Only a model on maskwise keeps examples apart.
+    ``attention_mask``, whose padding is dropped. A token has no label where ``completion_mask``,
+    ``assistant_masks`` or ``loss_mask`` is 0. Other numbers for each token are refused.
+
+    The batch has the first three, ``position_ids`` that restart at each example, and if it has
+    padding, ``seq_idx``, which is -1 there. Only a model on maskwise keeps examples apart.
 
     Args:
         tokenizer: Gives the padding token, and the defaults of `causal` and `first_position`.
@@ -75,12 +82,14 @@ class PackingCollator:
         self._causal = causal
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        read = [_read(example, number) for number, example in enumerate(examples)]
-        for number, document in enumerate(read):
-            if document.keys() != read[0].keys():
+        read = [_read(x, number, self._causal) for number, x in enumerate(examples)]
+        _refuse_lost_fields(examples)
+        given = [[x for x in (*_PER_TOKEN, "label") if y.get(x) is not None] for y in examples]
+        for number, names in enumerate(given):
+            if len(names) != len(given[0]) or read[number].keys() != read[0].keys():
                 raise ValueError(
-                    f"PackingCollator: example {number} has {list(document)}, but example 0 has "
-                    f"{list(read[0])}; expected the same fields in all."
+                    f"PackingCollator: example {number} has {names}, but example 0 has "
+                    f"{given[0]}; expected the same fields in all."
                 )
         documents = [
             part for number, whole in enumerate(read) for part in self._fitted(whole, number)
@@ -94,13 +103,18 @@ class PackingCollator:
         fill = {"input_ids": self._padding_id, "labels": NO_LABEL, "token_type_ids": 0}
         batch = {name: np.full(shape, fill[name], np.int64) for name in documents[0]}
         positions = np.zeros(shape, np.int64)
+        numbers = np.full(shape, -1, np.int64)
         for index, row in enumerate(rows):
             for name, array in batch.items():
                 values = np.concatenate([documents[number][name] for number in row])
                 array[index, : len(values)] = values
             places = np.concatenate([np.arange(lengths[number]) for number in row])
             positions[index, : len(places)] = places
+            numbers[index, : len(places)] = np.cumsum(places == 0) - 1
         batch["position_ids"] = positions + self._first_position
+        # An `attention_mask` would stop other attention from seeing the packing at all.
+        if sum(lengths) < numbers.size:
+            batch["seq_idx"] = numbers
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
     def _fitted(self, whole: Document, number: int) -> Iterator[Document]:
@@ -112,7 +126,7 @@ class PackingCollator:
         for start in range(0, end, self._max_length):
             part = {name: x[start : start + self._max_length] for name, x in whole.items()}
             if self._causal:
-                part["labels"] = np.append(NO_LABEL, part.get("labels", part["input_ids"])[1:])
+                part["labels"] = np.append(NO_LABEL, part["labels"][1:])
             yield part
 
     def _meet_long_example(self, length: int, number: int) -> None:
@@ -129,8 +143,8 @@ class PackingCollator:
             self._too_long = "split"
 
 
-def _read(example: Mapping[str, Any], number: int) -> Document:
-    """The example's fields as arrays, without its padding."""
+def _read(example: Mapping[str, Any], number: int, is_causal: bool) -> Document:
+    """The example's fields as arrays, without its padding, and with the labels that count."""
     if not isinstance(example, Mapping) or "input_ids" not in example:
         found = f"has {list(example)}" if isinstance(example, Mapping) else "is no mapping"
         raise TypeError(
@@ -138,13 +152,13 @@ def _read(example: Mapping[str, Any], number: int) -> Document:
             "tokenizer returns for one text."
         )
     fields = {}
-    for name in (*_PER_TOKEN, "attention_mask", "label"):
+    for name in (*_PER_TOKEN, "attention_mask", "label", *_LOSS_MASKS):
         if example.get(name) is None:
             continue
         array = fields[name] = np.asarray(example[name])
         if array.ndim == 2 and len(array) == 1:  # As from return_tensors="pt".
             array = fields[name] = array[0]
-        is_integer = array.dtype.kind in "iub" or array.size == 0
+        is_integer = array.dtype.kind in "iub" or array.size == 0 or name in _LOSS_MASKS
         if array.ndim != 1 or array.shape != fields["input_ids"].shape or not is_integer:
             raise ValueError(
                 f"PackingCollator: {name} of example {number} has shape {array.shape} and dtype "
@@ -153,8 +167,52 @@ def _read(example: Mapping[str, Any], number: int) -> Document:
             )
     if "label" in fields:
         fields.setdefault("labels", fields.pop("label"))
-    real = fields.pop("attention_mask") != 0 if "attention_mask" in fields else slice(None)
+    if is_causal:
+        fields.setdefault("labels", fields["input_ids"])
+    for name in filter(fields.__contains__, _LOSS_MASKS):
+        counts = fields.pop(name)
+        if "labels" not in fields or not np.isin(counts, (0, 1)).all():
+            raise ValueError(
+                f"PackingCollator: {name} of example {number} can't be honoured; expected only 0 "
+                "and 1, and labels to apply them to."
+            )
+        fields["labels"] = np.where(counts, fields["labels"].astype(np.int64), NO_LABEL)
+    mask = fields.pop("attention_mask", np.ones(len(fields["input_ids"])))
+    real = mask != 0
+    positions = example.get("position_ids")
+    steps = () if positions is None else np.diff(np.asarray(positions).reshape(-1)[real])
+    for name, is_several in (
+        ("attention_mask", len(np.unique(mask[real])) > 1),
+        ("position_ids", np.not_equal(steps, 1).any()),
+        ("seq_lengths", np.size(example.get("seq_lengths", ())) > 1),
+    ):
+        if is_several:
+            raise ValueError(
+                f"PackingCollator: by its {name}, example {number} is not one plain sequence, and "
+                "that would be lost. Give each document as an example."
+            )
     return {name: array[real] for name, array in fields.items()}
+
+
+def _refuse_lost_fields(examples: Sequence[Mapping[str, Any]]) -> None:
+    known = (*_PER_TOKEN, *_LOSS_MASKS, *_NOTES, "attention_mask", "label", "position_ids")
+    for name in examples[0].keys() - known if examples else ():
+        sized = [(x.get(name), np.shape(x["input_ids"])[-1]) for x in examples]
+        found = [_is_per_token(value, length) for value, length in sized if length > 1]
+        if found and all(found):
+            raise ValueError(
+                f"PackingCollator: {name} has numbers for each token, which the batch would lose. "
+                "If the model and its loss don't need them, remove that field."
+            )
+
+
+def _is_per_token(value: Any, length: int) -> bool:
+    """By its first item, since other fields may be ragged, or text."""
+    while isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
+        if len(value) == length:
+            return not isinstance(value[0], str | bytes | Mapping)
+        value = value[0] if len(value) == 1 else None
+    return False
 
 
 def _assign_rows(lengths: Sequence[int], capacity: int) -> list[list[int]]:

@@ -15,8 +15,9 @@ from transformers import (
 
 from ._attention import attend
 from ._forward import watch
+from ._internals import NAME, set_implementation
 from ._layer_mask import make_mask
-from ._models import NAME, asks_for_attention, has_own_attention, reads_implementation_name
+from ._models import asks_for_attention, can_carry_our_name, has_own_attention, models_in
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -37,14 +38,16 @@ def enable(model: ModuleT) -> ModuleT:
             f"enable: model is a {type(model).__name__}; expected a Transformers model, or a "
             "module that holds one. For a pipeline, pass its .model."
         )
-    kept = {id(inner.config) for inner in models if not _adopt(inner)}
+    for inner in models_in(model):
+        watch(inner)
+    kept = {id(inner.config) for inner in models if not _admit(inner)}
     if not any(asks_for_attention(type(module)) for module in modules):
         _warn_once(models[0], "has no attention that can be replaced")
     # Layers read the name from their own `config`, which may be a copy or a part of the model's.
     for module in modules:
         config = getattr(module, "config", None)
         if isinstance(config, PreTrainedConfig) and id(config) not in kept:
-            config._attn_implementation_internal = NAME
+            set_implementation(config, NAME)
     return model
 
 
@@ -53,26 +56,27 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, make_mask)
     choose = PreTrainedModel.get_correct_attn_implementation
 
-    # Neither hook is shown the model's arguments, where packing is stated. This method is the one
-    # place at which a model that is loaded with our name can be met.
+    # Neither hook is shown the model's arguments, where packing is stated, and some models fail to
+    # build under a name that they don't know. This method is the one place at which a model that is
+    # given our name can be met, and the only change that we make to a class.
     @functools.wraps(choose)
     def choose_and_adopt(
         self: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any
     ) -> str:
-        if requested_attention == NAME and not _adopt(self):
-            requested_attention = None
+        if requested_attention == NAME:
+            for inner in models_in(self):
+                watch(inner)
+            requested_attention = NAME if _admit(self) else None
         return choose(self, requested_attention, *args, **kwargs)
 
     PreTrainedModel.get_correct_attn_implementation = choose_and_adopt  # type: ignore[method-assign]
 
 
-def _adopt(model: PreTrainedModel) -> bool:
-    """Starts watching the model, and says whether its configuration can carry our name."""
-    is_own = has_own_attention(type(model))
-    watch(model, is_own)
-    if is_own:
+def _admit(model: PreTrainedModel) -> bool:
+    """Says whether its configuration can carry our name."""
+    if has_own_attention(type(model)):
         _warn_once(model, "keeps its own attention")
-    return not (is_own and reads_implementation_name(type(model)))
+    return can_carry_our_name(type(model))
 
 
 def _warn_once(model: PreTrainedModel, finding: str) -> None:

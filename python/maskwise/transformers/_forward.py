@@ -1,37 +1,51 @@
-"""Watches a model's forward pass, to tell the mask hook of documents that Transformers drops.
+"""Reads a model's call from its arguments, for every route: what is packed, and at which positions.
 
-Transformers looks for packing only without a cache and a padding mask, and not in every model.
+Transformers shows its attention hooks none of them, and itself looks for a packing only without a
+cache and a padding mask, and not in every model.
 """
 
 from __future__ import annotations
 
-import inspect
 import threading
-import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache
 
 from ..torch._mode import is_eager
-from ._documents import find_documents, is_packed, places_in_documents
-from ._models import NAME, first_position, obstacle_to_packing
+from ._documents import find_documents, is_readable, places_in_documents, real_tokens, refuse_if
+from ._internals import NAME, implementation
+from ._models import first_position, has_own_attention, obstacle_to_packing, parameters
+from ._replacement import Replacement, replacements_in
 
 _thread = threading.local()
+_BOUNDARY = "_maskwise_first_boundary"
 
 
 class Forward:
-    """One call of a model that is in progress."""
+    """One call of a model that is in progress. Making it puts its arguments right."""
 
-    def __init__(self, config: object, has_own_attention: bool, outer: Forward | None) -> None:
-        self.config = config
-        self.has_own_attention = has_own_attention
-        self.outer = outer
+    def __init__(
+        self, model: Any, watch: Watch | _Watcher, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.model, self.config = model, getattr(model, "config", None)
+        self.names, self.has_own_attention = watch.names, watch.has_own_attention
+        self.is_hooked = isinstance(watch, _Watcher)
+        self.args, self.kwargs = args, kwargs
+        self.arguments = {**dict(zip(self.names, args, strict=False)), **kwargs}
         self.ids: Tensor | None = None
         self.is_served = False
-        self.began_eagerly = is_eager()
+        self.fused_call: Any = None
+        outer = innermost_forward()
+        # Our hook may have begun this same call, or one that an interrupt has ended since.
+        is_repeat = outer is not None and outer.is_hooked and outer.model is model
+        self.outer: Forward | None = outer.outer if outer is not None and is_repeat else outer
+        is_enabled = implementation(self.config) == NAME
+        if is_enabled or self.has_own_attention or watch.is_fused:
+            self._read(outer, is_enabled, watch.is_fused)
 
     def take_documents(self, batch: int, length: int) -> Tensor | None:
         """The ids of the call's documents, for a caller that will keep them apart.
@@ -43,131 +57,175 @@ class Forward:
         self.is_served = True
         return self.ids
 
+    def given(self, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments with these changes, each by position or by name as it came."""
+        args = [changes.pop(name, x) for name, x in zip(self.names, self.args, strict=False)]
+        return (*args, *self.args[len(args) :]), {**self.kwargs, **changes}
+
+    def refuse_packing(self, reason: str) -> None:
+        if self.ids is not None:
+            refuse_if(
+                self.ids,
+                "The batch is packed, but maskwise can't keep documents apart in "
+                f"{type(self.model).__name__}: {reason}. Give each example a row of its own.",
+            )
+
+    def end(self, output: Any) -> None:
+        if not self.is_served:
+            self.refuse_packing("it makes its masks itself")
+        elif self.outer is not None:
+            self.outer.is_served = True
+        cache = None if self.ids is None else _cache_in(output)
+        if cache is not None and self.ids is not None and is_readable(self.ids) and self.ids.any():
+            later = int((self.ids > 0).sum(1).max())
+            setattr(cache, _BOUNDARY, int(cache.get_seq_length()) - later)
+
+    def _read(self, outer: Forward | None, is_enabled: bool, is_fused: bool) -> None:
+        arguments = self.arguments
+        tokens, axes = arguments.get("input_ids"), 2
+        if tokens is None:
+            tokens, axes = arguments.get("inputs_embeds"), 3
+        if not isinstance(tokens, Tensor) or tokens.ndim != axes:
+            return
+        (batch, length), mask = tokens.shape[:2], arguments.get("attention_mask")
+        cache = _cache_in(arguments)
+        if hasattr(cache, _BOUNDARY) and not (isinstance(mask, Tensor) and mask.ndim == 4):
+            _check_cache(cache)
+        # A head hands its mask on, which by then has lost any numbers of documents.
+        if mask is not None and outer is not None and outer.arguments.get("attention_mask") is mask:
+            self.ids = outer.ids
+        if self.ids is None or self.ids.shape != (batch, length):
+            is_enabled = is_enabled or not is_fused
+            self.ids = find_documents(arguments, batch, length, is_enabled=is_enabled)
+        if self.ids is None:
+            return
+        obstacle = obstacle_to_packing(self.model, arguments, self.names, is_fused)
+        if obstacle is not None:
+            self.refuse_packing(obstacle)
+            self.ids = None
+            return
+        self.ids = self.ids.to(tokens.device)
+        changes = {}
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            mask = changes["attention_mask"] = (mask != 0).to(mask.dtype)
+        elif mask is None and cache is None and isinstance(arguments.get("seq_idx"), Tensor):
+            # A loss that has no labels, such as a router's, knows padding only from the mask.
+            is_real = arguments["seq_idx"].expand(batch, length) >= 0
+            mask = changes["attention_mask"] = is_real.to(tokens.device, torch.int64)
+        changes["position_ids"] = self._positions(self.ids, real_tokens(mask, batch, length), cache)
+        changes = {name: x for name, x in changes.items() if name in self.names}
+        self.args, self.kwargs = self.given(**changes)
+        arguments.update(changes)
+
+    def _positions(self, ids: Tensor, real: Tensor | None, cache: Cache | None) -> Tensor:
+        first = first_position(self.model)
+        given: Tensor | None = self.arguments.get("position_ids")
+        if given is None:
+            cached = 0 if cache is None else cache.get_seq_length()
+            return places_in_documents(ids, real) + cached * (ids == 0) + first
+        if first == 0:
+            return given
+        is_zero = given == 0 if real is None else (given == 0) & real.to(given.device)
+        # Only a graph has ids for rows whose positions show no packing.
+        starts_too_low = is_zero.any() & (is_readable(ids) | ids.any().to(given.device))
+        if is_readable(given) and starts_too_low:
+            warnings.warn(
+                f"The documents' position_ids start at 0, but {self.model.config.model_type} "
+                f"counts from {first}, so maskwise adds that. A batch of one document can't be "
+                "told from an unpacked one: give DataCollatorWithFlattening "
+                f"position_ids_start={first}, or PackingCollator first_position={first}.",
+                stacklevel=2,
+            )
+        return given + first * starts_too_low
+
+
+class Watch(Replacement):
+    """A model's `forward`. Unlike a hook, it sees direct calls, and the end of one cut off."""
+
+    is_fused = False
+
+    def __init__(self, module: nn.Module, *more: Any) -> None:
+        super().__init__(module, *more)
+        self.names = parameters(type(module))
+        self.has_own_attention = has_own_attention(type(module))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = _thread.forward = Forward(self.module, self, args, kwargs)
+        try:
+            output = self.run(forward)
+        finally:
+            _thread.forward = forward.outer
+        forward.end(output)
+        return output
+
+    def run(self, forward: Forward, **changes: Any) -> Any:
+        args, kwargs = forward.given(**changes)
+        return self.original(*args, **kwargs)
+
+
+def innermost_forward() -> Forward | None:
+    return getattr(_thread, "forward", None)
+
 
 def current_forward(config: object) -> Forward | None:
     """The innermost call on this thread, if that configuration is its model's or its text's."""
-    forward: Forward | None = getattr(_thread, "forward", None)
-    if forward is None:
-        return None
-    if forward.config is not config and getattr(forward.config, "text_config", 0) is not config:
-        return None
-    # KeyboardInterrupt skips `_leave`, and so leaves calls behind that are over.
-    is_checkable = forward.began_eagerly and is_eager()
-    return None if is_checkable and not _is_inside_module() else forward
+    forward = innermost_forward()
+    if forward is None or forward.config is config:
+        return forward
+    return forward if getattr(forward.config, "text_config", 0) is config else None
 
 
-def unwatched_forward(config: object, padding: Tensor | None) -> Forward | None:
-    """PEFT, among others, calls ``model.forward`` itself, which runs no hooks.
-
-    Its arguments are then read off the stack, which a compiled graph doesn't have.
-    """
-    for frame, _ in traceback.walk_stack(None) if is_eager() else ():
-        variables = frame.f_locals if frame.f_code.co_name == "forward" else {}
-        model = variables.get("self")
-        if isinstance(model, PreTrainedModel) and model.config is config:
-            forward, names = Forward(config, False, None), _parameters(model)
-            arguments = {**variables, **variables.get("kwargs", {}), "attention_mask": padding}
-            forward.ids = _documents_of(model, arguments, names) if "input_ids" in names else None
-            return forward
-    return None
-
-
-def watch(model: PreTrainedModel, has_own_attention: bool) -> None:
-    if any(isinstance(hook, _Watcher) for hook in model._forward_pre_hooks.values()):
+def watch(model: nn.Module) -> None:
+    if "input_ids" not in parameters(type(model)):
         return
-    names = _parameters(model)
-    if "input_ids" in names:
-        model.register_forward_pre_hook(_Watcher(names, has_own_attention), with_kwargs=True)
+    if not any(isinstance(each, Watch) for each in replacements_in(model)):
+        Watch.install(model)
+    if not is_watched(model):
+        model.register_forward_pre_hook(_Watcher(type(model)), with_kwargs=True)
         model.register_forward_hook(_leave, always_call=True)
 
 
+def is_watched(model: nn.Module) -> bool:
+    return any(isinstance(hook, _Watcher) for hook in model._forward_pre_hooks.values())
+
+
+# Pickles name these two hooks, and hold the first one's attributes.
 class _Watcher:
-    def __init__(self, names: tuple[str, ...], has_own_attention: bool) -> None:
-        self.names = names
-        self.has_own_attention = has_own_attention
+    """Stands in for `Watch` where others have replaced `forward`, or a pickle has none."""
 
-    def __call__(
-        self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        outer = getattr(_thread, "forward", None)
-        forward = _thread.forward = Forward(model.config, self.has_own_attention, outer)
-        if model.config._attn_implementation != NAME and not self.has_own_attention:
-            return args, kwargs
-        arguments = {**dict(zip(self.names, args, strict=False)), **kwargs}
-        ids = forward.ids = _documents_of(model, arguments, self.names)
-        if ids is None or "position_ids" not in self.names:
-            return args, kwargs
-        positions = _right_positions(model, arguments, ids)
-        index = self.names.index("position_ids")
-        if index < len(args):
-            return (*args[:index], positions, *args[index + 1 :]), kwargs
-        return args, {**kwargs, "position_ids": positions}
+    is_fused = False
+
+    def __init__(self, model_class: type) -> None:
+        self.names = parameters(model_class)
+        self.has_own_attention = has_own_attention(model_class)
+
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(model.forward, Watch):
+            return None
+        if is_eager() and "forward" not in vars(model):
+            Watch.install(model)  # Too late for this call.
+        forward = _thread.forward = Forward(model, self, args, kwargs)
+        return forward.given()
 
 
-def _leave(model: PreTrainedModel, args: Any, output: Any) -> None:
-    forward = current_forward(model.config)
-    if forward is None:  # An earlier hook raised before ours ran.
-        return
-    _thread.forward = forward.outer
-    if forward.is_served:
-        if forward.outer is not None:
-            forward.outer.is_served = True
-    elif output is not None and is_packed(forward.ids):
-        raise _refusal(model, "it makes its masks itself")
+def _leave(model: nn.Module, args: Any, output: Any) -> None:
+    forward = innermost_forward()
+    if forward is not None and forward.is_hooked and forward.model is model:
+        _thread.forward = forward.outer
+        if output is not None:
+            forward.end(output)
 
 
-def _parameters(model: PreTrainedModel) -> tuple[str, ...]:
-    return tuple(inspect.signature(type(model).forward).parameters)[1:]
+def _cache_in(values: Any) -> Cache | None:
+    values = values.values() if isinstance(values, Mapping) else values
+    found = () if isinstance(values, Tensor) else [x for x in values if isinstance(x, Cache)]
+    return found[0] if found else None
 
 
-def _is_inside_module() -> bool:
-    call = nn.Module.__call__.__code__
-    return any(frame.f_code is call for frame, _ in traceback.walk_stack(None))
-
-
-def _documents_of(
-    model: PreTrainedModel, arguments: dict[str, Any], names: Sequence[str]
-) -> Tensor | None:
-    """Raises if the call is packed, and the model would not hold to that."""
-    tokens = arguments.get("input_ids")
-    if tokens is None:
-        embeddings = arguments.get("inputs_embeds")
-        shape = embeddings.shape[:-1] if isinstance(embeddings, Tensor) else ()
-    else:
-        shape = tokens.shape if isinstance(tokens, Tensor) else ()
-    ids = find_documents(arguments, shape[0], shape[1]) if len(shape) == 2 else None
-    obstacle = None if ids is None else obstacle_to_packing(model, arguments, names)
-    if obstacle is None:
-        return ids
-    if is_packed(ids):
-        raise _refusal(model, obstacle)
-    return None
-
-
-def _right_positions(model: PreTrainedModel, arguments: dict[str, Any], ids: Tensor) -> Tensor:
-    first = first_position(model)
-    given: Tensor | None = arguments.get("position_ids")
-    if given is None:
-        ids = ids.to(model.device)
-        caches = [value for value in arguments.values() if isinstance(value, Cache)]
-        cached = caches[0].get_seq_length() if caches else 0
-        return places_in_documents(ids) + cached * (ids == 0) + first
-    if first == 0:
-        return given
-    starts_too_low = ids.any().to(given.device) & (given.amin() == 0)
-    if given.is_cpu and is_eager() and starts_too_low:
-        warnings.warn(
-            f"The documents' position_ids start at 0, but {model.config.model_type} counts from "
-            f"{first}, so maskwise adds that. A batch of one document can't be told from an "
-            f"unpacked one: give DataCollatorWithFlattening position_ids_start={first}, or "
-            f"PackingCollator first_position={first}.",
-            stacklevel=2,
+def _check_cache(cache: Any) -> None:
+    if cache.get_seq_length() > getattr(cache, _BOUNDARY):
+        raise ValueError(
+            "maskwise: the cache holds packed documents, and new tokens would see them all. Give "
+            "each prompt a row of its own."
         )
-    return given + first * starts_too_low
-
-
-def _refusal(model: PreTrainedModel, reason: str) -> ValueError:
-    return ValueError(
-        f"The batch is packed, but maskwise can't keep documents apart in {type(model).__name__}: "
-        f"{reason}. Give each example a row of its own."
-    )
+    delattr(cache, _BOUNDARY)  # It has been cropped or reset.

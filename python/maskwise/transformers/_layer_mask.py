@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils
 
-from .._attention import plan
+from .. import Mask, Plan, plan
 from .._base import torch_private
-from .._calls.plan import Plan
-from .._masks import Mask, map_arrays
+from .._masks import map_arrays
 from ..torch._mode import is_eager
-from ._forward import current_forward, unwatched_forward
-from ._structure import MaskFunction, Request, translate
+from ._documents import find_documents, is_readable
+from ._forward import current_forward
+from ._internals import MaskFunction
+from ._structure import Request, plain_causality, translate
 
 
 def make_mask(
@@ -29,7 +30,7 @@ def make_mask(
     q_offset: int | Tensor = 0,
     cache_position: Tensor | None = None,
     kv_offset: int = 0,
-    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    mask_function: MaskFunction | None = None,
     attention_mask: Tensor | LayerMask | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
@@ -46,10 +47,10 @@ def make_mask(
         q_offset = cache_position[0] if torch.compiler.is_compiling() else int(cache_position[0])
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # The cache adds to it in place.
-    forward = current_forward(config) or unwatched_forward(config, attention_mask)
+    forward = current_forward(config)
     ids = None if forward is None else forward.take_documents(batch_size, q_length)
     request = Request(
-        mask_function,
+        mask_function or masking_utils.causal_mask_function,
         use_vmap,
         _real_keys(attention_mask, kv_length, kv_offset),
         batch_size,
@@ -61,7 +62,7 @@ def make_mask(
         None if ids is None else ids.to(device),
     )
     mask = LayerMask(request, dtype, knows_packing=forward is not None and forward.ids is ids)
-    if mask.structure is None and allow_is_bidirectional_skip:
+    if mask.structure is None and attention_mask is None and allow_is_bidirectional_skip:
         return None
     return mask.as_tensor() if forward is not None and forward.has_own_attention else mask
 
@@ -75,7 +76,8 @@ def _real_keys(padding: Tensor | None, keys: int, offset: int) -> Tensor | None:
             f"attention_mask has shape {tuple(padding.shape)}; expected [batch, keys] or "
             "[batch, heads, queries, keys]. For [batch, queries, keys], pass mask[:, None]."
         )
-    return torch.nn.functional.pad(padding.bool(), (-offset, offset + keys - padding.shape[1]))
+    real = torch.nn.functional.pad(padding.bool(), (-offset, offset + keys - padding.shape[1]))
+    return None if is_readable(real) and real.all() else real
 
 
 def _on_tensor(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
@@ -101,6 +103,7 @@ class LayerMask:
         self.shape = torch.Size((request.batch, 1, request.queries, request.keys))
         self.knows_packing = knows_packing
         self.structure = translate(request)
+        self.plain_causality = plain_causality(request)
         self.tensor: Tensor | None = None
         self._plans: dict[object, Plan] = {}
         self._packed: LayerMask | None = None
@@ -108,18 +111,20 @@ class LayerMask:
     def for_inputs(self, query: Tensor, key: Tensor) -> Mask | Plan | None:
         if self.structure is None:
             return None
-        if (query.shape[2], key.shape[2]) != self.shape[2:]:
-            raise ValueError(
-                f"The model made a mask for {self.shape[2]} queries and {self.shape[3]} keys, but "
-                f"attends with {query.shape[2]} and {key.shape[2]}. Check that attention_mask "
-                "covers the cached tokens and the new ones."
-            )
         if not is_eager():  # A graph can't make a plan, so there each layer plans for itself.
             return self.structure
         kind = (query.shape[:2], query.device)
         if kind not in self._plans:
             self._plans[kind] = plan(self.on_device(query.device), query, key)
         return self._plans[kind]
+
+    def check_fit(self, query: Tensor, key: Tensor) -> None:
+        if self.structure is not None and (query.shape[2], key.shape[2]) != self.shape[2:]:
+            raise ValueError(
+                f"The model made a mask for {self.shape[2]} queries and {self.shape[3]} keys, but "
+                f"attends with {query.shape[2]} and {key.shape[2]}. Check that attention_mask "
+                "covers the cached tokens and the new ones."
+            )
 
     def on_device(self, device: torch.device) -> Mask | None:
         """The layers of one model may lie on several devices."""
@@ -128,18 +133,21 @@ class LayerMask:
             return None
         return map_arrays(mask, lambda x: x.to(device) if isinstance(x, Tensor) else x)
 
-    def packed(self, find_ids: Callable[[], Tensor | None]) -> LayerMask:
-        """For a mask made without sight of the model's arguments, once a layer has them."""
+    def packed(self, arguments: dict[str, Any]) -> LayerMask:
+        """For a mask made without sight of the model's arguments, once a layer has some."""
+        batch, _, queries, keys = self.shape
+        if self.knows_packing or queries != keys:
+            return self
         if self._packed is not None:
             return self._packed
-        ids = find_ids()
-        if ids is None:
-            return self
-        request = replace(self.request, ids=ids.to(self.request.device))
-        packed = LayerMask(request, self.dtype, knows_packing=True)
+        ids = find_documents({**arguments, "attention_mask": self.request.padding}, batch, queries)
+        packed = None
+        if ids is not None:
+            request = replace(self.request, ids=ids.to(self.request.device))
+            packed = LayerMask(request, self.dtype, knows_packing=True)
         if is_eager():  # A compiled checkpoint may not change what lies outside it.
-            self._packed = packed
-        return packed
+            self._packed, self.knows_packing = packed, packed is None
+        return self if packed is None else packed
 
     def as_tensor(self) -> Tensor:
         if self.tensor is None:
@@ -160,6 +168,19 @@ class LayerMask:
             return self
         return self.as_tensor().to(*args, **kwargs)
 
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4 keeps the last queries alone for its later layers, which needs no array."""
+        parts = index if isinstance(index, tuple) and len(index) == 4 else [None] * 4
+        start, request = getattr(parts[2], "start", None), self.request
+        if isinstance(start, int) and start <= 0 and all(isinstance(x, slice) for x in parts):
+            whole = slice(None)
+            if parts == (whole, whole, slice(start, None), whole) and self.tensor is None:
+                queries = min(-start or request.queries, request.queries)
+                offset = request.query_offset + request.queries - queries
+                request = replace(request, queries=queries, query_offset=offset)
+                return LayerMask(request, self.dtype, self.knows_packing)
+        return self.as_tensor()[index]
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
@@ -173,7 +194,6 @@ class LayerMask:
         args, kwargs = torch_private.tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    __getitem__ = _on_tensor(operator.getitem)
     __setitem__ = _on_tensor(operator.setitem)
     __neg__ = _on_tensor(operator.neg)
     __add__ = __radd__ = _on_tensor(operator.add)

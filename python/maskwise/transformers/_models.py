@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-NAME = "maskwise"
+from ._internals import NAME, has_eager_only, implementation
 
 # The others are recurrent, convolve, or pool keys across the row.
 _PLAIN_LAYERS = frozenset(
@@ -26,24 +26,31 @@ def asks_for_attention(module_class: type) -> bool:
     return any(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in _sources(module_class))
 
 
-def has_own_attention(model_class: type[PreTrainedModel]) -> bool:
+def has_own_attention(model_class: type) -> bool:
     """Whether its source defines attention layers that never ask Transformers for a function."""
-    sources = _sources(model_class)
-    if any(name.endswith("ATTENTION_CLASSES") for source in sources for name in vars(source)):
+    if _picks_attention_class(model_class):
         return True
     return not asks_for_attention(model_class) and any(
         "Attention" in name and isinstance(value, type) and issubclass(value, nn.Module)
-        for source in sources
+        for source in _sources(model_class)
         for name, value in vars(source).items()
     )
 
 
-def reads_implementation_name(model_class: type[PreTrainedModel]) -> bool:
-    """Own attention that picks its code by that name has to keep a name that it knows."""
-    try:
-        return any("_attn_implementation" in inspect.getsource(x) for x in _sources(model_class))
-    except (OSError, TypeError):  # Defined in a notebook, say.
-        return True
+def can_carry_our_name(model_class: type) -> bool:
+    """Own attention that picks its code by the implementation's name has to keep one it knows."""
+    has_one_way = has_eager_only(model_class) and not _picks_attention_class(model_class)
+    return has_one_way or not has_own_attention(model_class)
+
+
+def models_in(module: nn.Module) -> list[Any]:
+    """Its Transformers models, and those wrappers of PEFT that change what a call means."""
+    return [x for x in module.modules() if isinstance(x, PreTrainedModel) or _adds_prompt(x)]
+
+
+def parameters(model_class: Any) -> tuple[str, ...]:
+    found = inspect.signature(model_class.forward).parameters.values()
+    return tuple(x.name for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))[1:]
 
 
 def first_position(model: PreTrainedModel) -> int:
@@ -54,14 +61,16 @@ def first_position(model: PreTrainedModel) -> int:
 
 
 def obstacle_to_packing(
-    model: PreTrainedModel, arguments: Mapping[str, Any], names: Sequence[str]
+    model: PreTrainedModel, arguments: Mapping[str, Any], names: Sequence[str], is_fused: bool
 ) -> str | None:
     """Why masking its attention would not make each document come out as it does alone.
 
     `names` are those of its forward pass's parameters.
     """
     config = model.config
-    if config._attn_implementation != NAME:
+    if _adds_prompt(model):
+        return "only the first document would follow its learned prompt"
+    if implementation(config) != NAME and not is_fused:
         return "it keeps its own attention"
     if "decoder_input_ids" in names or any(arguments.get(x) is not None for x in _OTHER_STATES):
         return "its cross-attention would see every document"
@@ -75,6 +84,17 @@ def obstacle_to_packing(
     if "position_ids" not in names and any(name in _POSITION_TABLES for name, _ in layers):
         return "it takes no position_ids, and numbers the whole row"
     return None
+
+
+def _adds_prompt(module: nn.Module) -> bool:
+    is_wrapper = hasattr(type(module), "active_peft_config")
+    return is_wrapper and getattr(module.active_peft_config, "is_prompt_learning", False)
+
+
+def _picks_attention_class(model_class: type) -> bool:
+    return any(
+        name.endswith("ATTENTION_CLASSES") for x in _sources(model_class) for name in vars(x)
+    )
 
 
 def _own_layers(module: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -1,40 +1,17 @@
 """Translates a mask function of Transformers, a tree of closures, into a `Mask`."""
 
-from collections.abc import Callable
+import warnings
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
 from .._masks import Mask, causal, dense, documents, predicate, window
+from ..torch._mode import is_eager
 from ._documents import places_in_documents
-
-MaskFunction: TypeAlias = Callable[[Any, Any, Any, Any], Any]
-
-# Each factory makes all its closures from one code object, which tells them apart.
-_FACTORIES = (
-    "and_masks",
-    "or_masks",
-    "sliding_window_overlay",
-    "sliding_window_bidirectional_overlay",
-    "chunked_overlay",
-    "blockwise_overlay",
-    "packed_sequence_mask_function",
-    "remap_positions_for_packed_sequence",
-)
-_KINDS = {
-    masking_utils.causal_mask_function.__code__: "causal",
-    masking_utils.bidirectional_mask_function.__code__: "bidirectional",
-    **{
-        constant: name
-        for name, factory in vars(masking_utils).items()
-        if name in _FACTORIES
-        for constant in factory.__code__.co_consts
-        if getattr(constant, "co_argcount", None) == 4
-    },
-}
+from ._internals import MaskFunction, read_mask_function
 
 
 @dataclass(frozen=True)
@@ -52,7 +29,7 @@ class Request:
     key_offset: int
     device: torch.device | str
     ids: Tensor | None
-    """``[B, queries]``, the number of each query's document, where rows may be packed."""
+    """``[B, queries or more]``, the documents of the call's tokens. The queries are the last."""
 
     def query_positions(self) -> Tensor:
         return torch.arange(self.queries, device=self.device) + self.query_offset
@@ -60,10 +37,21 @@ class Request:
     def key_positions(self) -> Tensor:
         return torch.arange(self.keys, device=self.device) + self.key_offset
 
+    def query_ids(self, ids: Tensor) -> Tensor:
+        return ids[:, ids.shape[1] - self.queries :]
+
     def key_ids(self, ids: Tensor) -> Tensor:
         """Cached keys continue into the first document. Slots past the last query are in none."""
-        index = self.key_positions() - self.query_offset
-        return torch.where(index < self.queries, ids[:, index.clamp(0, self.queries - 1)], -1)
+        length = ids.shape[1]
+        index = self.key_positions() - self.query_offset + length - self.queries
+        return torch.where(index < length, ids[:, index.clamp(0, length - 1)], -1)
+
+    @property
+    def ends_together(self) -> bool:
+        """The offset of a static cache is a tensor, which is never read."""
+        return not isinstance(self.query_offset, Tensor) and (
+            self.query_offset + self.queries == self.key_offset + self.keys
+        )
 
     def to_array(self) -> Tensor:
         """``[B, 1, queries, keys]``, evaluated by Transformers on the device."""
@@ -72,6 +60,7 @@ class Request:
             q_length=self.queries,
             kv_length=self.keys,
             q_offset=self.query_offset,  # type: ignore[arg-type]
+            cache_position=self.query_positions(),  # As the first releases of Transformers 5 ask.
             kv_offset=self.key_offset,
             mask_function=self.function,
             allow_is_causal_skip=False,
@@ -80,34 +69,31 @@ class Request:
         )
         assert shown is not None
         if self.ids is not None:
-            shown = shown & (self.ids[:, None, :, None] == self.key_ids(self.ids)[:, None, None, :])
+            queries, keys = self.query_ids(self.ids), self.key_ids(self.ids)
+            shown = shown & (queries[:, None, :, None] == keys[:, None, None, :])
         return shown if self.padding is None else shown & self.padding[:, None, None, :]
 
 
 def translate(request: Request) -> Mask | None:
     """None if every query sees every key.
 
-    Windows are aligned at the bottom right of a document, which needs no offset: so the offset of
-    a static cache, a tensor, is never read.
+    Windows are aligned at the bottom right of a document, which needs no offset.
     """
     terms = _conjuncts(request.function)
-    ends_together = not isinstance(request.query_offset, Tensor) and (
-        request.query_offset + request.queries == request.key_offset + request.keys
-    )
-    is_causal = any(_kind(term) == "causal" for term, _ in terms)
+    is_causal = any(form == "causal_mask_function" for form, _, _ in terms)
     ids = request.ids
-    for term, _ in terms:
-        if _kind(term) == "packed_sequence_mask_function":
-            found = _captured(term)["packed_sequence_mask"]
-            ids = found if ids is None else ids + found  # Both only ever rise along a row.
-    if ids is None and is_causal and not ends_together:
+    for form, held, _ in terms:
+        if form == "packed_sequence_mask_function":
+            ids = held[0] if ids is None else ids + held[0]  # Both only ever rise along a row.
+    if ids is None and is_causal and not request.ends_together:
         ids = torch.zeros((1, request.queries), dtype=torch.int64, device=request.device)
 
-    mask = None if ids is None else documents(ids, request.key_ids(ids))
-    for term, original in terms:
-        if _kind(term) not in ("bidirectional", "packed_sequence_mask_function"):
-            known = _structured(term, request, ids) if ends_together or is_causal else None
-            part = _evaluated(original, request) if known is None else known
+    mask = None if ids is None else documents(request.query_ids(ids), request.key_ids(ids))
+    for form, held, function in terms:
+        if form not in ("bidirectional_mask_function", "packed_sequence_mask_function"):
+            is_aligned = is_causal or request.ends_together
+            known = _structured(form, held, request, ids) if is_aligned else None
+            part = _evaluated(function, request) if known is None else known
             mask = part if mask is None else mask & part
     if request.padding is not None:
         # Unlike `padding` and `documents`, an array leaves the counting of positions alone.
@@ -116,42 +102,55 @@ def translate(request: Request) -> Mask | None:
     return mask
 
 
-def _conjuncts(function: MaskFunction) -> list[tuple[MaskFunction, MaskFunction]]:
-    """The terms joined by "and": each as it is, and as it has to be called on plain indices."""
-    kind = _kind(function)
-    if kind == "and_masks":
-        return [term for part in _captured(function)["mask_functions"] for term in _conjuncts(part)]
-    if kind == "remap_positions_for_packed_sequence":
-        # Inside a document, positions are indices less a constant, which no window notices.
-        inner, positions = (_captured(function)[x] for x in ("mask_function", "position_ids"))
-        remap = masking_utils.remap_positions_for_packed_sequence
-        return [(term, remap(original, positions)) for term, original in _conjuncts(inner)]
-    return [(function, function)]
-
-
-def _structured(function: MaskFunction, request: Request, ids: Tensor | None) -> Mask | None:
-    """None for a function that we don't know."""
-    kind = _kind(function)
-    if kind is None:
+def plain_causality(request: Request) -> bool | None:
+    """SDPA's ``is_causal``, if that says all that the mask does."""
+    if request.ids is not None or request.padding is not None:
         return None
-    held = _captured(function)
-    if kind == "bidirectional":
+    is_causal = False
+    for form, held, _ in _conjuncts(request.function):
+        if form != "bidirectional_mask_function" and not request.ends_together:
+            return None
+        if form == "causal_mask_function" and request.queries in (1, request.keys):
+            is_causal = request.queries > 1
+        elif form != "bidirectional_mask_function":
+            is_window = form in ("sliding_window_overlay", "sliding_window_bidirectional_overlay")
+            if not (is_window and is_eager() and request.keys <= held[0]):
+                return None
+    return is_causal
+
+
+def _conjuncts(function: MaskFunction) -> list[tuple[str | None, list[Any], MaskFunction]]:
+    """The terms joined by "and": each as we read it, and as it is called on plain indices."""
+    form, held = read_mask_function(function)
+    if form == "and_masks":
+        return [term for part in held[0] for term in _conjuncts(part)]
+    if form == "remap_positions_for_packed_sequence":
+        # Inside a document, positions are indices less a constant, which no window notices.
+        remap = masking_utils.remap_positions_for_packed_sequence
+        return [(x, y, remap(inner, held[1])) for x, y, inner in _conjuncts(held[0])]
+    return [(form, held, function)]
+
+
+def _structured(
+    form: str | None, held: list[Any], request: Request, ids: Tensor | None
+) -> Mask | None:
+    """None for a function that we don't know."""
+    if form == "bidirectional_mask_function":
         return window(None, None)
-    if kind == "causal":
+    if form == "causal_mask_function":
         return causal("bottom_right")
-    if kind == "sliding_window_overlay" and held["sliding_window"] > 0:
-        return window(held["sliding_window"] - 1, None, "bottom_right")
-    if kind == "sliding_window_bidirectional_overlay":
-        return window(held["sliding_window"], held["sliding_window"], "bottom_right")
-    if kind == "chunked_overlay":
-        return _chunks(held["chunk_size"], held["left_padding"][:, None], request, ids)
-    if kind == "blockwise_overlay":
-        blocks = held["block_sequence_ids"]
-        return documents(blocks[:, request.query_positions()], blocks[:, request.key_positions()])
-    if kind in ("and_masks", "or_masks"):
-        whole, join = None, Mask.__and__ if kind == "and_masks" else Mask.__or__
-        for part in held["mask_functions"]:
-            known = _structured(part, request, ids)
+    if form == "sliding_window_overlay" and held[0] > 0:
+        return window(held[0] - 1, None, "bottom_right")
+    if form == "sliding_window_bidirectional_overlay":
+        return window(held[0], held[0], "bottom_right")
+    if form == "chunked_overlay":
+        return _chunks(held[0], held[1][:, None], request, ids)
+    if form == "blockwise_overlay":
+        return documents(held[0][:, request.query_positions()], held[0][:, request.key_positions()])
+    if form in ("and_masks", "or_masks"):
+        whole, join = None, Mask.__and__ if form == "and_masks" else Mask.__or__
+        for part in held[0]:
+            known = _structured(*read_mask_function(part), request, ids)
             if known is None:
                 return None
             whole = known if whole is None else join(whole, known)
@@ -165,7 +164,7 @@ def _chunks(size: int, left_padding: Tensor, request: Request, ids: Tensor | Non
     keys = request.key_positions() - left_padding
     if ids is not None:
         places = places_in_documents(ids)
-        queries = torch.where(ids > 0, places, queries)
+        queries = torch.where(request.query_ids(ids) > 0, request.query_ids(places), queries)
         keys = torch.where(request.key_ids(ids) > 0, request.key_ids(places), keys)
     return documents(queries // size, keys // size)
 
@@ -177,13 +176,14 @@ def _evaluated(function: MaskFunction, request: Request) -> Mask:
         first_head = torch.zeros((), dtype=torch.int64, device=request.device)
         return function(batch, first_head, query + request.query_offset, key + request.key_offset)
 
+    warn(
+        "maskwise can't read a part of this model's mask function, so it evaluates that for every "
+        "pair of tokens. The result is right, but the time to plan grows as the length squared."
+    )
     return predicate(shows)
 
 
-def _kind(function: MaskFunction) -> str | None:
-    return _KINDS.get(getattr(function, "__code__", None))
-
-
-def _captured(function: MaskFunction) -> dict[str, Any]:
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return dict(zip(function.__code__.co_freevars, cells, strict=True))
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def warn(message: str) -> None:
+    """It also runs while Dynamo traces, and leaves nothing in the graph."""
+    warnings.warn(message, stacklevel=2)

@@ -178,3 +178,50 @@ def test_trainer_on_packed_rows_matches_unpacked(model_type, tokenizer, flatten,
     assert kernel.call_count == 12
     for pair in zip(found, train(eager, padded, dataset, tmp_path), strict=True):
         assert_close(*pair)
+
+
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_a_trainers_mask_decides_the_labels(name):
+    def labels(collator=PackingCollator(GPT2, 8), **fields):  # noqa: B008
+        return collator([{"input_ids": np.array([5, 6, 7, 8], np.uint16), **fields}])["labels"]
+
+    assert labels(**{name: [0, 0, 0, 1]}).tolist() == [[-100, -100, -100, 8]]
+    both = {"assistant_tokens_mask": [1, 1, 0, 1], name: [0.0, 1.0, 1.0, 1.0]}
+    assert labels(labels=[1, 2, 3, -100], **both).tolist() == [[-100, 2, -100, -100]]
+    cut = PackingCollator(GPT2, 3, too_long="truncate")
+    assert labels(cut, **{name: [0, 0, 1, 1]}).tolist() == [[-100, -100, 7]]
+    with pytest.raises(ValueError, match=f"{name} of example 0"):
+        labels(**{name: [0, 0.5, 1, 1]})
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"weights": [0.5, 1.0, 1.0]},
+        {"shift_labels": torch.tensor([[6, 7, -100]])},
+        {"bbox": np.zeros((3, 4))},
+        {"position_ids": [0, 1, 0]},
+        {"attention_mask": [1, 1, 2]},
+        {"seq_lengths": [2, 1]},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_a_field_that_would_be_lost_is_refused(field):
+    with pytest.raises(ValueError, match=next(iter(field))):
+        PackingCollator(GPT2, 8)([{"input_ids": [5, 6, 7], **field}])
+
+
+def test_fields_that_no_model_takes_are_left_out():
+    notes = {"special_tokens_mask": [1, 0], "offset_mapping": [(0, 0), (0, 3)], "id": 7}
+    notes |= {"tokens": ["a", "b"], "position_ids": [0, 1], "seq_lengths": [2], "text": "ab"}
+    assert len(PackingCollator(GPT2, 8)([{"input_ids": [5, 6], **notes}])) == 3
+
+
+def test_padding_stays_out_of_a_routers_loss():
+    given = [{"input_ids": x.tolist(), "labels": x.tolist()} for x in random_tokens(19).split(16)]
+    eager = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+    batch = PackingCollator(GPT2, 16)(given)
+    assert batch["seq_idx"].tolist() == [[0] * 16, [0] * 3 + [-1] * 13]
+    found, expected = enabled_twin(eager)(**batch), eager(**padded(given))
+    assert_close(found.aux_loss, expected.aux_loss)
+    assert_close(found.loss, expected.loss)

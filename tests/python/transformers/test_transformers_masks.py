@@ -1,5 +1,7 @@
 """The mask hook shows the pairs that Transformers' own mask functions do."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +14,8 @@ from effort import examples
 
 make_mask = AttentionMaskInterface()["maskwise"]
 attend = AttentionInterface()["maskwise"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:maskwise can.t read")
 
 BATCH = 2
 
@@ -134,3 +138,23 @@ def test_arguments_make_the_mask_when_there_is_none(queries, options, seen):
     q, k, v = torch.zeros(1, 1, queries, 1), torch.zeros(1, 1, 4, 1), torch.eye(4)[None, None]
     out, _ = attend(layer, q, k, v, None, **options)
     assert (out > 0).sum(-1).flatten().tolist() == seen
+
+
+def test_a_function_that_we_cannot_read_is_evaluated_with_a_warning():
+    disguised = functools.wraps(hf.causal_mask_function)(lambda b, h, i, j: j >= i)
+    with pytest.warns(UserWarning, match="can't read"):
+        mask = make_mask(batch_size=1, q_length=3, kv_length=3, mask_function=disguised)
+    assert mask.structure.to_dense(3, 3)[0, 0].sum(1).tolist() == [3, 2, 1]
+
+
+@examples(100)
+@given(requests(), st.integers(0, 10))
+def test_the_last_queries_of_a_mask_need_no_array(request, count):
+    mask = make_mask(**request)
+    tail, keys = mask[:, :, -count:, :], request["kv_length"]
+    assert mask.tensor is None
+    q, k = torch.zeros(BATCH, 1, tail.shape[2], 1), torch.zeros(BATCH, 1, keys, 1)
+    out, _ = attend(torch.nn.Identity(), q, k, torch.eye(keys).expand(BATCH, 1, -1, -1), tail)
+    expected = hf.sdpa_mask(**request, allow_is_causal_skip=False)[:, :, -count:]
+    assert torch.equal(out.transpose(1, 2) > 0, expected)
+    assert torch.equal(tail.as_tensor() == 0, expected)

@@ -288,3 +288,19 @@ def test_a_missing_or_old_transformers_names_the_extra(installed, cause):
 def test_only_the_documented_names_are_public():
     public = {name for name in vars(maskwise.transformers) if not name.startswith("_")}
     assert public == set(maskwise.transformers.__all__)
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_gemma_4_generates_with_no_square_array(cache, monkeypatch):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    eager = tiny_model(
+        "gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds
+    )
+    monkeypatch.delattr(_layer_mask.LayerMask, "as_tensor")
+    found = generated_logits(enabled_twin(eager), cache_implementation=cache)
+    assert_close(found, generated_logits(eager, cache_implementation=cache))
+
+
+def test_continuous_batching_is_refused_by_name():
+    with pytest.raises(ValueError, match="maskwise is not supported for continuous batching"):
+        enabled_twin(tiny_model("llama")).generate_batch([[5, 6, 7]])

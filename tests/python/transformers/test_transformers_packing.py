@@ -1,9 +1,14 @@
 """However a packing is stated, each document comes out as it does alone, or the call is refused."""
 
+import copy
+import itertools
+
+import peft
 import pytest
 import torch
 import transformers
 
+from maskwise.transformers import enable, fuse
 from model_checks import (
     DOCUMENTS,
     LENGTH,
@@ -206,3 +211,158 @@ def test_an_interrupted_call_leaves_no_packing_behind(error):
     )
     assert_close(torch.stack(found), torch.stack(expected))
     assert_close(ours(tokens).logits, eager(tokens).logits)
+
+
+def _by(route, eager):
+    """The model on that route. A hook makes a fused one run its own layers."""
+    model = copy.deepcopy(eager)
+    model = enable(model) if "enabled" in route else model
+    model = fuse(model) if "fused" in route else model
+    if "hooked" in route:
+        linears = [x for x in model.modules() if isinstance(x, torch.nn.Linear)]
+        linears[0].register_forward_hook(lambda *_: None)
+    if "compiled" in route:
+        torch.compiler.reset()
+        return torch.compile(model, fullgraph=True, backend="eager")
+    return model
+
+
+def _numbered(lengths=DOCUMENTS):
+    return torch.repeat_interleave(torch.tensor(lengths))[None] + 1
+
+
+ROUTES = ["enabled", "fused", "fused enabled", "fused hooked", "fused enabled hooked"]
+
+
+@pytest.mark.filterwarnings("ignore:maskwise", "ignore:The documents")
+@pytest.mark.parametrize(
+    ("model_type", "route"),
+    [
+        *itertools.product(["bert", "roberta", "distilbert", "mpnet"], ROUTES),
+        ("roberta", "fused compiled"),
+    ],
+)
+@torch.no_grad()
+def test_every_route_reads_a_packing_alike(model_type, route):
+    eager, lengths = tiny_model(model_type), (7, 1, 12)
+    ours, tokens = _by(route, eager), random_tokens(1, 20)
+    examples = [{"input_ids": part} for part in tokens[0].split(lengths)]
+    for spelling in (
+        {**transformers.DataCollatorWithFlattening()(examples), "labels": None},
+        {"cu_seq_lens_q": offsets(lengths)},
+        {"attention_mask": _numbered(lengths), "position_ids": packed_positions(lengths)},
+        {"seq_idx": _numbered(lengths)[0]},
+    ):
+        output = ours(**{"input_ids": tokens, **spelling}).logits
+        assert_close(output, each_alone(eager, tokens, lengths))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "route", "reason"),
+    [
+        ("bart", "fused", "cross-attention"),
+        ("roformer", "fused", "takes no position_ids"),
+        ("layoutlm", "fused hooked", "has a hook"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:maskwise")
+def test_a_fused_route_that_would_leak_refuses(model_type, route, reason):
+    with pytest.raises(ValueError, match=f"packed.*{reason}"):
+        _by(route, tiny_model(model_type))(random_tokens(1, LENGTH), cu_seq_lens_q=offsets())
+
+
+@pytest.mark.parametrize("model_type", ["llama", "opt", "gpt2", "bert", "mpnet"])
+@torch.no_grad()
+def test_a_mask_may_number_the_documents(model_type):
+    eager, pad = tiny_model(model_type), torch.nn.functional.pad
+    ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
+    for mask in (_numbered(), _numbered().to(torch.uint8), _numbered().float()):
+        output = ours(pad(tokens, (3, 2)), attention_mask=pad(mask, (3, 2))).logits
+        assert_close(output[:, 3:-2], each_alone(eager, tokens))
+    same = torch.full_like(tokens, 2)
+    assert_close(ours(tokens, attention_mask=same)[0], eager(tokens, attention_mask=same)[0])
+    with pytest.raises(ValueError, match="numbers fall"):
+        ours(tokens, attention_mask=_numbered() % 2 + 1)
+
+
+@torch.no_grad()
+def test_a_graph_refuses_what_it_cannot_keep_apart():
+    tokens = random_tokens(1, LENGTH)
+    compiled = _by("enabled compiled", tiny_model("llama"))
+    compiled(tokens, attention_mask=torch.ones_like(tokens))
+    with pytest.raises(RuntimeError, match="needs position_ids too"):
+        compiled(tokens, attention_mask=_numbered())
+    compiled = _by("enabled compiled", tiny_model("mobilebert"))
+    compiled(tokens, position_ids=packed_positions([LENGTH]))
+    with pytest.raises(RuntimeError, match="mixes tokens"):
+        compiled(tokens, position_ids=packed_positions())
+
+
+def test_each_examples_own_gradient_under_vmap():
+    eager = tiny_model("bert")
+    ours, tokens, mask = enabled_twin(eager), random_tokens(3, LENGTH), padding_mask()
+
+    def first_logit(states, mask):
+        return ours(inputs_embeds=states[None], attention_mask=mask[None]).logits[0, 5, 0]
+
+    states = eager.get_input_embeddings()(tokens)
+    logits = eager(inputs_embeds=states, attention_mask=mask).logits
+    (wanted,) = torch.autograd.grad(logits[:, 5, 0].sum(), states)
+    assert_close(torch.vmap(torch.func.grad(first_logit))(states.detach(), mask), wanted)
+
+
+@pytest.mark.parametrize("route", ["enabled", "fused enabled", "enabled compiled"])
+@torch.no_grad()
+def test_positions_that_describe_no_packing_are_one_sequence(route):
+    eager = tiny_model("roberta")
+    ours, mask, index = _by(route, eager), padding_mask(), torch.arange(LENGTH).expand(3, -1)
+    for positions in (0 * index, 0 * index + 3, index // 2, index * 5 % LENGTH, index.flip(1)):
+        inputs = {"attention_mask": mask, "position_ids": positions.contiguous()}
+        found, wanted = (x(random_tokens(3, LENGTH), **inputs)[0] for x in (ours, eager))
+        assert_close(found[mask.bool()], wanted[mask.bool()])
+
+
+@torch.no_grad()
+def test_the_positions_of_padding_do_not_move_robertas():
+    eager, pad = tiny_model("roberta"), torch.nn.functional.pad
+    ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
+    mask, positions = pad(torch.ones_like(tokens), (0, 2)), pad(packed_positions(first=2), (0, 2))
+    output = ours(pad(tokens, (0, 2)), attention_mask=mask, position_ids=positions).logits
+    assert_close(output[:, :-2], each_alone(eager, tokens))
+
+
+@torch.no_grad()
+def test_offsets_may_count_the_real_tokens_alone():
+    eager, lengths = tiny_model("gpt2"), (3, 1, 4)
+    tokens, real = random_tokens(2, 8), torch.arange(8) >= torch.tensor([[5], [3]])
+    output = enabled_twin(eager)(tokens, attention_mask=real, cu_seq_lens_q=offsets(lengths))
+    assert_close(output.logits[real][None], each_alone(eager, tokens[real][None], lengths))
+
+
+@torch.no_grad()
+def test_a_cache_of_several_documents_is_refused():
+    eager = tiny_model("llama")
+    ours, tokens, cache = enabled_twin(eager), random_tokens(1, LENGTH), transformers.DynamicCache()
+    ours(tokens, position_ids=packed_positions(), past_key_values=cache)
+    with pytest.raises(ValueError, match="cache holds packed documents"):
+        ours(tokens[:, :1], past_key_values=cache)
+    cache.crop(-9)
+    assert_close(ours(tokens[:, 5:], past_key_values=cache).logits, eager(tokens).logits[:, 5:])
+
+
+@pytest.mark.parametrize("settings", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_learned_prompt_is_refused_only_for_packed_rows(settings):
+    settings = settings(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    eager = peft.get_peft_model(tiny_model("llama"), settings)
+    ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
+    with pytest.raises(ValueError, match="learned prompt"):
+        ours(tokens, position_ids=packed_positions())
+    assert_close(ours(tokens).logits, eager(tokens).logits)
+
+
+@torch.no_grad()
+def test_a_model_that_was_only_given_our_name_finds_documents_in_its_layers():
+    eager = tiny_model("llama")
+    ours, tokens = copy.deepcopy(eager), random_tokens(1, LENGTH)
+    ours.config._attn_implementation = "maskwise"
+    assert_close(ours(tokens, position_ids=packed_positions())[0], each_alone(eager, tokens))

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._masks import Mask, dense, documents
+from ... import Mask, dense, documents
+from .._internals import read_mask_function
 from .._layer_mask import LayerMask
+from ._families import Reads
 from ._layers import UnservedError
 
 # A float entry this far below its row's largest hides its pair, as it does in `attention`.
@@ -24,7 +26,9 @@ class Rotary(NamedTuple):
 @dataclass
 class Batch:
     real: Tensor | None = None
-    """Bool, ``[B, L]``."""
+    """Bool, ``[B, L]``: the tokens to compute."""
+    keys: Tensor | None = None
+    """Those of them that are seen, if some are padding."""
     ids: Tensor | None = None
     """``[B, L]``, for documents that follow each other in a row."""
     pairs: Tensor | None = None
@@ -33,9 +37,10 @@ class Batch:
     rotary: Rotary | None = None
 
     def mask(self, ids: Tensor | None) -> Mask | None:
+        pairs = self.pairs if self.keys is None else self.keys[:, None, None]
         if ids is None:
-            return None if self.pairs is None else dense(self.pairs)
-        return documents(ids) if self.pairs is None else documents(ids) & dense(self.pairs)
+            return None if pairs is None else dense(pairs)
+        return documents(ids) if pairs is None else documents(ids) & dense(pairs)
 
     @property
     def needs_gradient(self) -> bool:
@@ -43,11 +48,12 @@ class Batch:
         return any(array is not None and array.requires_grad for array in arrays)
 
 
-def read_mask(mask: object, hidden: Tensor) -> Batch:
+def read_mask(mask: object, hidden: Tensor, reads: Reads) -> Batch:
     """Takes what a model gives its layers, whichever attention it was loaded with."""
     batch, length, _ = hidden.shape
     if isinstance(mask, LayerMask):
-        mask = mask.request.padding
+        is_padding = read_mask_function(mask.request.function)[0] == "bidirectional_mask_function"
+        mask = mask.request.padding if is_padding else mask.as_tensor()
     if mask is None:
         return Batch()
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
@@ -61,7 +67,18 @@ def read_mask(mask: object, hidden: Tensor) -> Batch:
     if mask.device != hidden.device:
         mask = mask.to(hidden.device)
     real = _as_padding(mask)
-    return Batch(pairs=mask) if real is None else Batch(real.expand(batch, length))
+    if real is None:
+        return Batch(pairs=mask)
+    if reads is Reads.ALL:  # As in eager attention, a row of padding alone attends evenly.
+        lowest = torch.finfo(hidden.dtype).min
+        return Batch(pairs=torch.where(real[:, None, None], hidden.new_zeros(()), lowest))
+    real = real.expand(batch, length)
+    if reads is Reads.NONE or real[:, 0].all():
+        return Batch(real)
+    first = real.any(1, keepdim=True)
+    if torch.equal(first, real[:, :1]):
+        return Batch(real)
+    return Batch(torch.cat([first, real[:, 1:]], 1), keys=real)
 
 
 def _as_padding(mask: Tensor) -> Tensor | None:

@@ -1,9 +1,11 @@
 """The models that can be fused, as data. A path is a chain of attributes, joined by dots."""
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 
 
 class Parts(NamedTuple):
@@ -36,8 +38,6 @@ class Family:
     """It would turn the zeros at padding into its bias."""
     passes_mask_on: bool = True
     """Whether ``attention_mask`` is for the layers alone, and gets there unread if it is 4-D."""
-    returns_tuple: int = 0
-    """The length of the tuple that a layer returns, if it does."""
     positions: Literal["bias", "rotary"] | None = None
     """What a layer's third argument is."""
     layer_drop: str | None = None
@@ -45,6 +45,8 @@ class Family:
     """A flag that says that the model changes the states on their way to the next layer."""
     extra_step: str | None = None
     """From a layer to a module that it has to lack."""
+    mixer: str | None = None
+    """A module that, where there is one, mixes the last states along the row, padding and all."""
     shares_layers: bool = False
     """`layers` holds ALBERT's groups, each of which runs several times."""
     is_fairseq: bool = False
@@ -169,13 +171,16 @@ _WAV2VEC2_PARTS = Parts(
 )
 
 _BERT = Family("encoder.layer", _BERT_PARTS)
-_OLD_BERT = replace(_BERT, returns_tuple=1)
 _LAYOUTLM = Family("encoder.layer", _LAYOUTLM_PARTS, passes_mask_on=False)
 _BART = Family("layers", _BART_PARTS, layer_drop="layerdrop", clamps_float16=True)
 _MBART = replace(_BART, norms_first=True, final_norm="layer_norm")
 _VIT = Family("layers", _VIT_PARTS, norms_first=True, final_norm="layernorm")
 _WAV2VEC2 = Family(
-    "encoder.layers", _WAV2VEC2_PARTS, passes_mask_on=False, layer_drop="config.layerdrop"
+    "encoder.layers",
+    _WAV2VEC2_PARTS,
+    passes_mask_on=False,
+    layer_drop="config.layerdrop",
+    mixer="adapter",
 )
 _STABLE_WAV2VEC2 = replace(
     _WAV2VEC2, norms_first=True, final_norm="encoder.layer_norm", extra_step="adapter_layer"
@@ -195,26 +200,22 @@ FAMILIES = {
     "DistilBertModel": Family("transformer.layer", _DISTILBERT_PARTS),
     "ElectraModel": _BERT,
     "ErnieModel": _BERT,
-    "FSMTEncoder": replace(
-        _BART, passes_mask_on=False, returns_tuple=2, is_fairseq=True, clamps_float16=False
-    ),
+    "FSMTEncoder": replace(_BART, passes_mask_on=False, is_fairseq=True, clamps_float16=False),
     "HubertModel": _WAV2VEC2,
     "LayoutLMModel": _LAYOUTLM,
     "M2M100Encoder": _MBART,
     "MarianEncoder": _BART,
     "MarkupLMModel": _LAYOUTLM,
     "MBartEncoder": _MBART,
-    "MPNetModel": replace(_OLD_BERT, parts=_MPNET_PARTS, positions="bias"),
-    "ProphetNetEncoder": Family("layers", _PROPHETNET_PARTS, passes_mask_on=False, returns_tuple=1),
-    "RemBertModel": _OLD_BERT,
+    "MPNetModel": replace(_BERT, parts=_MPNET_PARTS, positions="bias"),
+    "ProphetNetEncoder": Family("layers", _PROPHETNET_PARTS, passes_mask_on=False),
+    "RemBertModel": _BERT,
     "RobertaModel": _BERT,
     "RoCBertModel": _BERT,
-    "RoFormerModel": replace(_OLD_BERT, positions="rotary"),
+    "RoFormerModel": replace(_BERT, positions="rotary"),
     "SplinterModel": replace(_BERT, parts=_LAYOUTLM_PARTS),
-    "TapasModel": _OLD_BERT,
-    "ViltModel": replace(
-        _VIT, layers="encoder.layer", parts=_VILT_PARTS, passes_mask_on=False, returns_tuple=1
-    ),
+    "TapasModel": _BERT,
+    "ViltModel": replace(_VIT, layers="encoder.layer", parts=_VILT_PARTS, passes_mask_on=False),
     "ViTMAEModel": _VIT,
     "ViTModel": _VIT,
     "ViTMSNModel": _VIT,
@@ -231,13 +232,60 @@ FAMILIES = {
 }
 
 
+# What the heads and wrappers of Transformers read of an encoder's states, by the ends of their
+# names. Any other reads all: spans are chosen, and speech is decoded, over the whole row.
+_READ_REAL = ("ForMaskedLM", "ForTokenClassification")
+_READ_FIRST = (
+    *("ForMultipleChoice", "ForNextSentencePrediction", "ForPreTraining"),
+    *("ForSequenceClassification", "ViltForQuestionAnswering", "ViltForImageAndTextRetrieval"),
+    *("ViltForImagesAndTextClassification", "VisionTextDualEncoderModel"),
+    *("DPREncoder", "DPRContextEncoder", "DPRQuestionEncoder"),
+)
+_READ_ALL = (
+    *("RoCBertForPreTraining", "RoFormerForMultipleChoice"),
+    *("SplinterForPreTraining", "Wav2Vec2ForPreTraining"),
+)
+# In other libraries. They score a query's expansion, which attention hides like padding.
+_LATE_INTERACTION = ("ColBERT", "MultiVectorEncoder")
+
+
+class Reads(IntEnum):
+    """Which padded positions have to be computed."""
+
+    NONE = 0
+    POOLED = 1
+    """The first of a row, if the encoder has a pooler, and only for that."""
+    FIRST = 2
+    ALL = 3
+
+
 def family_of(module: nn.Module) -> Family | None:
     """A subclass with a forward pass of its own, or a model set up as a decoder, has none."""
-    source = next(base for base in type(module).__mro__ if "forward" in vars(base))
+    source = source_of(type(module))
     family = FAMILIES.get(source.__name__)
     if family is None or not source.__module__.startswith("transformers.models."):
         return None
-    config = getattr(module, "config", None)
-    if getattr(config, "is_decoder", False):
+    if getattr(getattr(module, "config", None), "is_decoder", False):
         return None
-    return _STABLE_WAV2VEC2 if getattr(config, "do_stable_layer_norm", False) else family
+    is_stable = family is _WAV2VEC2 and "StableLayerNorm" in type(module.encoder).__name__
+    return _STABLE_WAV2VEC2 if is_stable else family
+
+
+def source_of(module_type: type) -> type:
+    """The class whose forward pass it has."""
+    return next(base for base in module_type.__mro__ if "forward" in vars(base))
+
+
+def read_by(wrapper: nn.Module) -> Reads:
+    """What a module that holds an encoder reads. Of the user's own modules we can't tell."""
+    if not isinstance(wrapper, PreTrainedModel):
+        is_late = any(base.__name__.endswith(_LATE_INTERACTION) for base in type(wrapper).__mro__)
+        expands = is_late or getattr(wrapper, "query_expansion", None)
+        return Reads.ALL if expands else Reads.POOLED
+    source = source_of(type(wrapper))
+    name = source.__name__
+    if name.endswith(_READ_ALL) or not source.__module__.startswith("transformers.models."):
+        return Reads.ALL
+    if name.endswith(_READ_REAL) or wrapper.config.is_encoder_decoder:
+        return Reads.POOLED
+    return Reads.FIRST if name.endswith(_READ_FIRST) else Reads.ALL

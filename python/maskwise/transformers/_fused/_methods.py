@@ -1,111 +1,120 @@
 """The methods that a fused model has in place of its own."""
 
-import warnings
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ...torch._mode import is_eager
-from .._documents import find_documents, is_packed
-from .._forward import current_forward
-from .._models import NAME
+from .._forward import Forward, Watch, innermost_forward
+from .._internals import NAME, implementation
+from .._replacement import Replacement
+from .._structure import warn
 from ._call import Call
-from ._families import family_of
+from ._families import Family, Reads, family_of
 from ._graphs import Graphs
 from ._layers import Stack, UnservedError
-from ._replacement import Replacement
 
-_call: ContextVar[Call | None] = ContextVar("maskwise_fused_call", default=None)
+# Arguments that a model passes on to its attention, where they may change the result.
+_UNSERVED = (
+    *("cache", "past_key_values", "head_mask", "indices", "position_bias"),
+    *("s_aux", "sinks", "sliding_window", "softcap"),
+)
 
-_NOT_EAGER = "it is being compiled, traced or transformed"
+
+class Route(NamedTuple):
+    """How a fused encoder computed a call."""
+
+    name: str
+    """``"library"``, ``"graph"``, ``"packed"``, or ``"unfused"`` for the model's own layers."""
+    reason: str | None = None
+    """The notice, if something kept the call from a faster route."""
 
 
-class ModelForward(Replacement):
+class HeadForward(Watch):
+    """A head's arguments are read too: it may keep a packing or labels from its encoder."""
+
+    is_fused = True
+
+
+class ModelForward(Watch):
     """Decides whether a call can be fused, and starts it."""
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        family = family_of(module)
-        assert family is not None
-        self._family = family
-        parameters = self.__signature__.parameters.values()
-        self._names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+    is_fused = True
+
+    def __init__(self, module: nn.Module, previous: Any, reads: int = Reads.POOLED) -> None:
+        super().__init__(module, previous, int(reads))
+        self.route: Route | None = None
+        self._reads = Reads(reads)
         self._graphs = Graphs()
         self._noticed: set[str] = set()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            _warn_while_compiling(type(self.module).__name__)
-            return self.original(*args, **kwargs)
-        names = self._names
-        if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
-            return self.original(*args, **kwargs)  # Which raises the usual TypeError.
-        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-        ids = self._documents(arguments) if is_eager() else None
-        try:
-            return self._run_fused(arguments, ids)
-        except UnservedError as reason:
-            self._notice(f"runs through its own layers, because {reason}")
-        if ids is not None and is_packed(ids):
-            arguments["attention_mask"] = _between_documents(ids, arguments, self.module)
-        return self.original(**arguments)
+    def run(self, forward: Forward, **changes: Any) -> Any:
+        family = family_of(forward.model)
+        reason = "it is being compiled, traced or transformed"
+        if is_eager():
+            try:
+                return self._run_fused(forward, family)
+            except UnservedError as error:
+                reason = str(error)
+        message = f"runs through its own layers, because {reason}"
+        self._take(Route("unfused", message))
+        name = implementation(forward.config)
+        if forward.ids is None or name == NAME:
+            return super().run(forward)
+        if family is None or not family.passes_mask_on or name not in ("eager", "sdpa"):
+            forward.refuse_packing(f"it {message}")
+            return super().run(forward)
+        forward.is_served = True
+        return super().run(forward, attention_mask=_between_documents(forward.ids, forward))
 
-    def _run_fused(self, arguments: dict[str, Any], ids: Tensor | None) -> Any:
-        if not is_eager():
-            raise UnservedError(_NOT_EAGER)
-        if self._option(arguments, "output_attentions"):
+    def _run_fused(self, forward: Forward, family: Family | None) -> Any:
+        model, arguments, ids = forward.model, forward.arguments, forward.ids
+        if family is None:
+            raise UnservedError("it has been set up as a decoder, or its class has changed")
+        if _option(forward, "output_attentions"):
             raise UnservedError("output_attentions asks for weights that maskwise never forms")
-        if self._option(arguments, "is_causal"):
+        if _option(forward, "is_causal"):
             raise UnservedError("is_causal is set")
-        if arguments.get("cache", arguments.get("past_key_values")) is not None:
-            raise UnservedError("it was given a cache")
-        stack = Stack(self.module, self._family)
-        wants_all_states = bool(self._option(arguments, "output_hidden_states"))
-        mask = arguments.get("attention_mask")
+        for name in _UNSERVED:
+            if arguments.get(name) is not None:
+                raise UnservedError(f"it was given {'a cache' if name == 'cache' else name}")
+        stack = Stack(model, family, self.previous)
+        changes, mask = {}, arguments.get("attention_mask")
         if mask is None and ids is not None:
-            mask = torch.ones_like(ids, dtype=torch.bool)
-        if self._family.passes_mask_on and isinstance(mask, Tensor) and mask.ndim == 2:
+            mask = torch.ones_like(ids)
+        if family.passes_mask_on and isinstance(mask, Tensor) and mask.ndim == 2:
             # Transformers hands a 4-D mask on as it is, and would make L x L entries of a 2-D one.
-            arguments = {**arguments, "attention_mask": mask.bool()[:, None, None]}
-        token = _call.set(
-            Call(self.module, stack, ids, wants_all_states, self._graphs, self._notice)
-        )
+            changes["attention_mask"] = mask.bool()[:, None, None]
+        wants_all_states = bool(_option(forward, "output_hidden_states"))
+        reads = self._what_is_read(forward, family)
+        call = forward.fused_call = Call(model, stack, ids, reads, wants_all_states, self._graphs)
         try:
-            return self.original(**arguments)
+            output = call.finish(super().run(forward, **changes))
         finally:
-            _call.reset(token)
+            forward.fused_call = None
+        forward.is_served = ids is not None
+        self._take(Route(call.route, call.notice))
+        return output
 
-    def _option(self, arguments: dict[str, Any], name: str) -> Any:
-        value = arguments.get(name)
-        if value is None:
-            return getattr(getattr(self.module, "config", None), name, None)
-        return value
+    def _what_is_read(self, forward: Forward, family: Family) -> Reads:
+        if self._reads in (Reads.NONE, Reads.ALL):
+            return self._reads
+        children = forward.model._modules
+        if children.get(family.mixer) is not None or _has_labels_at_padding(forward.outer):
+            return Reads.ALL
+        has_no_reader = self._reads is Reads.POOLED and children.get("pooler") is None
+        return Reads.NONE if has_no_reader else self._reads
 
-    def _documents(self, arguments: dict[str, Any]) -> Tensor | None:
-        """Beside a padding mask, positions that restart mean a packing only if `enable` says so."""
-        tokens = arguments.get("input_ids")
-        tokens = arguments.get("inputs_embeds") if tokens is None else tokens
-        can_pack = "position_ids" in self._names
-        if not (self._family.passes_mask_on and can_pack and isinstance(tokens, Tensor)):
-            return None
-        if tokens.ndim < 2:
-            return None
-        forward = current_forward(self.module.config)
-        ids = None if forward is None else forward.take_documents(*tokens.shape[:2])
-        if ids is None:
-            is_enabled = self._option({}, "_attn_implementation") == NAME
-            if arguments.get("attention_mask") is not None and not is_enabled:
-                arguments = {**arguments, "position_ids": None}
-            ids = find_documents(arguments, *tokens.shape[:2])
-        return None if ids is None or (ids.is_cpu and not is_packed(ids)) else ids
-
-    def _notice(self, message: str) -> None:
-        if message not in self._noticed:
-            self._noticed.add(message)
-            _warn(type(self.module).__name__, message)
+    def _take(self, route: Route) -> None:
+        self.route = route
+        if route.reason is not None and (
+            is_dynamo_compiling() or route.reason not in self._noticed
+        ):
+            warn(f"maskwise: the fused {type(self.module).__name__} {route.reason}.")
+            if not is_dynamo_compiling():  # A graph would be compiled anew for the changed set.
+                self._noticed.add(route.reason)
 
 
 class LayerForward(Replacement):
@@ -133,26 +142,32 @@ class PositionBias(Replacement):
 
 
 def _current_call() -> Call | None:
-    return None if is_dynamo_compiling() else _call.get()
+    return None if is_dynamo_compiling() else getattr(innermost_forward(), "fused_call", None)
 
 
-def _between_documents(ids: Tensor, arguments: dict[str, Any], model: Any) -> Tensor:
+def _option(forward: Forward, name: str) -> Any:
+    value = forward.arguments.get(name)
+    return getattr(forward.config, name, None) if value is None else value
+
+
+def _has_labels_at_padding(head: Forward | None) -> bool:
+    if head is None or "decoder_input_ids" in head.names:
+        return False
+    labels, mask = head.arguments.get("labels"), head.arguments.get("attention_mask")
+    if not (isinstance(labels, Tensor) and isinstance(mask, Tensor)):
+        return False
+    return labels.shape == mask.shape and bool(
+        ((mask == 0).to(labels.device) & (labels != -100)).any()
+    )
+
+
+def _between_documents(ids: Tensor, forward: Forward) -> Tensor:
     """The float mask by which a model's own layers keep documents apart."""
-    shown = (ids[:, None, :, None] == ids[:, None, None, :]).to(model.device)
-    given = arguments.get("attention_mask")
-    zero = torch.zeros((), dtype=model.dtype, device=model.device)
+    shown = ids[:, None, :, None] == ids[:, None, None, :]
+    given = forward.arguments.get("attention_mask")
+    zero = torch.zeros((), dtype=forward.model.dtype, device=ids.device)
     if given is not None and given.ndim == 4 and given.is_floating_point():
         zero = given
     elif given is not None:
         shown = shown & (given[:, None, None] if given.ndim == 2 else given).bool()
     return torch.where(shown, zero, torch.finfo(zero.dtype).min)
-
-
-def _warn(name: str, message: str) -> None:
-    warnings.warn(f"maskwise: the fused {name} {message}.", stacklevel=3)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn_while_compiling(name: str) -> None:
-    """Runs while Dynamo traces, and leaves nothing in its graph."""
-    _warn(name, f"runs through its own layers, because {_NOT_EAGER}")

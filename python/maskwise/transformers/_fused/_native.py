@@ -34,7 +34,13 @@ _ACTIVATIONS: dict[type, int] = {
 def activation_code(activation: object) -> int | None:
     if type(activation) is nn.GELU:
         return _GELU_TANH if activation.approximate == "tanh" else _GELU
-    return _ACTIVATIONS.get(type(activation))
+    code = _ACTIVATIONS.get(type(activation))
+    inner = vars(activation).get("act") if code is not None else None  # What two of them call.
+    if inner is None or getattr(inner, "__self__", None) is activation:
+        return code
+    options = {"approximate": "tanh"} if code == _GELU_TANH else {}
+    is_gelu = getattr(inner, "func", inner) is nn.functional.gelu
+    return code if is_gelu and getattr(inner, "keywords", {}) == options else None
 
 
 def run(

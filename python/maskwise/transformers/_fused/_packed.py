@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
+from .._internals import checkpoint_function
 from ._layers import Layer, Stack, follow
 
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, float], Tensor]
@@ -26,12 +27,8 @@ def run(
     outputs = []
     for index, layer in enumerate(layers):
         step = functools.partial(_run_layer, stack, layer, attend)
-        module = layer.module
-        is_recomputed = getattr(module, "gradient_checkpointing", False) and module.training
-        if is_recomputed and torch.is_grad_enabled():
-            tokens = follow(module, "_gradient_checkpointing_func")(step, tokens)
-        else:
-            tokens = step(tokens)
+        checkpoint = checkpoint_function(layer.module) if torch.is_grad_enabled() else None
+        tokens = step(tokens) if checkpoint is None else checkpoint(step, tokens)
         if index >= len(layers) - results:
             outputs.append(tokens)
     return outputs

@@ -6,22 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._attention import attention, plan
-from ..._calls.plan import Plan
-from ..._masks import ragged
+from ... import Plan, attention, dense, plan, ragged
 from ._batch import Batch
 
 
 class Sequences:
     """Tokens that see all others of their sequence, and no more."""
 
-    def __init__(self, offsets: Tensor) -> None:
-        self._offsets = offsets
+    def __init__(self, offsets: Tensor, keys: Tensor | None = None) -> None:
+        self._mask = ragged(offsets) if keys is None else ragged(offsets) & dense(keys)
         self._plan: Plan | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         if self._plan is None:
-            self._plan = plan(ragged(self._offsets), q, k, layout="bshd")
+            self._plan = plan(self._mask, q, k, layout="bshd")
         return attention(q, k, v, self._plan, dropout=dropout, layout="bshd")
 
 
@@ -39,7 +37,7 @@ class Packing:
     def is_plain(self) -> bool:
         """Whether `offsets` say all that attention needs to know."""
         batch = self._batch
-        return batch.pairs is None and batch.bias is None and batch.rotary is None
+        return all(x is None for x in (batch.keys, batch.pairs, batch.bias, batch.rotary))
 
     def pack(self, padded: Tensor) -> Tensor:
         tokens = padded.flatten(0, 1)
@@ -82,7 +80,8 @@ class Packing:
 
     @functools.cached_property
     def _sequences(self) -> Sequences:
-        return Sequences(self.offsets)
+        keys = self._batch.keys
+        return Sequences(self.offsets, None if keys is None else self.pack(keys))
 
     def _turn(self, heads: Tensor) -> Tensor:
         assert self._batch.rotary is not None

@@ -2,25 +2,36 @@
 
 from typing import TypeVar
 
+import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
-from ._families import FAMILIES, Family, family_of
+from .._forward import is_watched, watch
+from .._models import models_in
+from .._replacement import Replacement, replacements_in, restore
+from ._families import FAMILIES, Family, Reads, family_of, read_by
 from ._layers import follow, layers_of
-from ._methods import FinalNormForward, LayerForward, ModelForward, PositionBias
-from ._replacement import Replacement, restore
+from ._methods import FinalNormForward, HeadForward, LayerForward, ModelForward, PositionBias, Route
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+_FASTEST_FIRST = ("library", "graph", "packed", "unfused")
 
-def fuse(model: ModuleT) -> ModuleT:
+
+def fuse(model: ModuleT, *, compute_padding: bool | None = None) -> ModuleT:
     """Makes every encoder inside `model` skip its padding and run fused, in place, and returns it.
 
-    The model keeps its class, modules and weights. Its states at padding become zeros.
+    The model keeps its class, modules and weights.
+
+    Args:
+        compute_padding: Whether the states at padding are eager attention's, or zeros, which cost
+            nothing. By default they are computed where a head or a wrapper that we know reads them.
 
     Raises:
         ValueError: If it has no encoder of a supported family. It is then left as it was.
     """
+    if compute_padding is not None and not isinstance(compute_padding, bool):
+        raise TypeError(f"fuse: compute_padding is {compute_padding!r}; expected a bool or None.")
     encoders = encoders_in(model, "fuse")
     if not encoders:
         raise ValueError(
@@ -31,14 +42,42 @@ def fuse(model: ModuleT) -> ModuleT:
     changes = [change for encoder, family in encoders for change in _changes(encoder, family)]
     for replacement, module in changes:
         replacement.install(module)
+    for encoder, _ in encoders:
+        wrappers = _wrappers(model, encoder)
+        reads = max(map(read_by, wrappers), default=Reads.POOLED)
+        if compute_padding is not None:
+            reads = Reads.ALL if compute_padding else Reads.NONE
+        ModelForward.install(encoder, reads)
+        for head in set(wrappers).intersection(models_in(model)):
+            if head.config is getattr(encoder, "config", head.config):
+                HeadForward.install(head)
     return model
 
 
 def unfuse(model: ModuleT) -> ModuleT:
     """Undoes `fuse`, in place, and returns the model. One that isn't fused is left as it is."""
     for module in _modules_of(model, "unfuse"):
-        restore(module)
+        if not is_watched(module):
+            restore(module)
+        elif any(isinstance(x, HeadForward | ModelForward) for x in replacements_in(module)):
+            restore(module)
+            watch(module)  # It stays enabled.
     return model
+
+
+def is_fused(model: nn.Module) -> bool:
+    """Whether `model` holds an encoder that `fuse` has changed."""
+    return bool(_fused_in(model, "is_fused"))
+
+
+def last_route(model: nn.Module) -> Route | None:
+    """How the model's fused encoder ran its last call, on any thread, or None if it has had none.
+
+    The result has a ``name``, and a ``reason`` that is None unless something slowed the call. Of
+    several encoders' routes, it is the slowest.
+    """
+    routes = [each.route for each in _fused_in(model, "last_route") if each.route is not None]
+    return max(routes, key=lambda route: _FASTEST_FIRST.index(route.name), default=None)
 
 
 def encoders_in(model: nn.Module, caller: str) -> list[tuple[nn.Module, Family]]:
@@ -62,8 +101,20 @@ def _modules_of(model: nn.Module, caller: str) -> list[nn.Module]:
     return list(model.modules())
 
 
+def _fused_in(model: nn.Module, caller: str) -> list[ModelForward]:
+    found = (each for module in _modules_of(model, caller) for each in replacements_in(module))
+    return [each for each in found if isinstance(each, ModelForward)]
+
+
+def _wrappers(model: nn.Module, encoder: nn.Module) -> list[nn.Module]:
+    """All the modules that hold the encoder, by any path."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    paths = [name.split(".") for name, module in modules.items() if module is encoder and name]
+    return [modules[".".join(path[:depth])] for path in paths for depth in range(len(path))]
+
+
 def _changes(encoder: nn.Module, family: Family) -> list[tuple[type[Replacement], nn.Module]]:
-    changes: list[tuple[type[Replacement], nn.Module]] = [(ModelForward, encoder)]
+    changes: list[tuple[type[Replacement], nn.Module]] = []
     try:
         changes += [(LayerForward, layer) for layer in layers_of(encoder, family)]
         if family.final_norm is not None:
@@ -73,6 +124,6 @@ def _changes(encoder: nn.Module, family: Family) -> list[tuple[type[Replacement]
     except AttributeError as error:
         raise ValueError(
             f"fuse: {describe_model(encoder)} is not laid out as expected: {error}. It has been "
-            "rebuilt, or comes from a version of Transformers that maskwise doesn't know."
+            f"rebuilt, or maskwise can't fuse it in Transformers {transformers.__version__}."
         ) from None
     return changes
