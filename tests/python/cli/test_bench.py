@@ -7,23 +7,18 @@ from functools import partial
 import pytest
 import torch
 
-from maskwise._cli.bench import density, timing
-from maskwise._cli.bench.attention_rows import attention_rows
-from maskwise._cli.bench.cases import CASES, GROUPS
-from maskwise._cli.bench.goals import MIB, AttentionCase, Pass, PlanCase, Scaling, SweepCase
+from maskwise._cli.bench import attention_rows, plan_rows, plots, sweep_rows, timing
+from maskwise._cli.bench.cases import BOTH, CASES, FORWARD, GROUPS
+from maskwise._cli.bench.draws import draw_problems
 from maskwise._cli.bench.memory import can_measure_memory, in_fresh_process, peak_growth
 from maskwise._cli.bench.patterns import Causal, LeftPadding, RightPadding, Sequences
-from maskwise._cli.bench.plan_rows import plan_rows
-from maskwise._cli.bench.settings import Settings
-from maskwise._cli.bench.sweep_cases import draw_cases
-from maskwise._cli.bench.sweep_rows import sweep_rows
-from maskwise._cli.bench.table import RATIO, Figure, Row
+from maskwise._cli.bench.table import MIB, RATIO, Figure, Row, Settings
 from maskwise._cli.bench.workload import Workload
 from maskwise._cli.errors import CommandError
 from maskwise._cli.main import main
 
 SETTINGS = Settings("float32", torch.get_num_threads(), seconds=0)
-ATTENTION_CASES = {x.name: x for x in GROUPS["attention"] if isinstance(x, AttentionCase)}
+ATTENTION_CASES = [case.name for case in GROUPS["attention"] if case.kind == "attention"]
 
 needs_memory_readings = pytest.mark.skipif(not can_measure_memory(), reason="needs Linux's /proc")
 
@@ -34,8 +29,8 @@ def _one_round(monkeypatch):
 
 
 def shrunk(name):
-    case = CASES[name]
-    pattern = case.pattern
+    problem = CASES[name].options["problem"]
+    pattern = problem.pattern
     match pattern:
         case Sequences(reach=reach):
             pattern = Sequences((40, 3, 21), reach and 7)
@@ -43,28 +38,29 @@ def shrunk(name):
             pattern = replace(pattern, lengths=(64, 9))
         case LeftPadding():
             pattern = LeftPadding((0, 30))
-    return replace(case, shape=(2, case.shape[1], 64, 16), pattern=pattern)
+    return replace(problem, shape=(2, problem.shape[1], 64, 16), pattern=pattern, device="cpu")
+
+
+def small_rows(name, settings=SETTINGS):
+    return list(attention_rows.rows(name, settings, shrunk(name), CASES[name].options["goals"]))
 
 
 @pytest.mark.parametrize("name", ATTENTION_CASES)
 def test_every_case_runs(name):
-    case = shrunk(name)
-    rows = list(attention_rows(case, SETTINGS))
-    assert [row.stage for row in rows if row.kernel] == [which.value for which in case.passes]
+    rows = small_rows(name)
+    assert [row.stage for row in rows if row.kernel] == list(shrunk(name).passes)
     assert any(row.figure.target for row in rows) or SETTINGS.threads == 1
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_types_have_only_sdpa_to_beat(dtype):
-    rows = attention_rows(shrunk("packed"), replace(SETTINGS, dtype=dtype))
+    rows = small_rows("packed", SETTINGS._replace(dtype=dtype))
     targets = {(row.against, row.figure.target) for row in rows if row.figure.target}
     assert targets == {("SDPA", ">=1.00x")}
 
 
 def test_scaling_restores_the_thread_count():
-    case = shrunk("one-head")
-    assert any(isinstance(goal, Scaling) for goal in case.goals)
-    rows = list(attention_rows(case, replace(SETTINGS, threads=2)))
+    rows = small_rows("one-head", SETTINGS._replace(threads=2))
     assert "FMA thread gain" in {row.against for row in rows}
     assert torch.get_num_threads() == SETTINGS.threads
 
@@ -72,14 +68,23 @@ def test_scaling_restores_the_thread_count():
 def test_differing_outputs_are_not_timed(monkeypatch):
     monkeypatch.setattr(Causal, "structure", lambda self: None)
     with pytest.raises(CommandError, match="SDPA differ"):
-        list(attention_rows(shrunk("causal"), SETTINGS))
+        small_rows("causal")
+
+
+def test_a_failing_case_does_not_stop_the_next(monkeypatch, capsys):
+    monkeypatch.setattr(Causal, "visible", lambda self, length: 1 / 0)
+    assert main(["bench", "causal", "tiny", "--seconds", "0"]) == 1
+    printed = capsys.readouterr()
+    assert "of 1 targets met" in printed.out
+    assert "ZeroDivisionError" in printed.err
+    assert printed.err.endswith("these cases failed: causal.\n")
 
 
 def test_useful_flop_counts_visible_pairs():
-    workload = Workload(shrunk("padded"), "float32")
+    workload = Workload("padded", shrunk("padded"), "float32")
     pairs = 12 * 64 * (64 + 9)
-    assert workload.useful_flop(Pass.FORWARD) == 4 * 16 * pairs
-    assert workload.useful_flop(Pass.BOTH) == 14 * 16 * pairs
+    assert workload.useful_flop(FORWARD) == 4 * 16 * pairs
+    assert workload.useful_flop(BOTH) == 14 * 16 * pairs
 
 
 @pytest.mark.parametrize(
@@ -111,15 +116,16 @@ def test_memory_that_is_freed_again_still_counts():
 
 @needs_memory_readings
 def test_plan_case_reports_time_and_memory():
-    rows = list(plan_rows(PlanCase("plan", 1_000_000, 1, MIB, 12), SETTINGS))
+    rows = list(plan_rows.rows("plan", SETTINGS, 1_000_000))
     assert len(rows) == 4
     assert all(row.figure.value > 0 for row in rows)
 
 
-def test_a_sweep_is_seeded_and_reports_its_worst_cases():
-    sweep = SweepCase("sweep", seed=5, count=25, tokens=40)
-    assert list(draw_cases(sweep)) == list(draw_cases(sweep))
-    rows = list(sweep_rows(sweep, SETTINGS))
+def test_a_sweep_is_seeded_and_reports_its_worst_cases(monkeypatch):
+    assert list(draw_problems(5, 25, 40)) == list(draw_problems(5, 25, 40))
+    monkeypatch.setattr(sweep_rows, "LEAST_DENSE_FLOP", 0)
+    rows = list(sweep_rows.rows("sweep", SETTINGS, tokens=40, seed=5, count=25))
+    assert [row.stage for row in rows if row.against == "FMA peak"] == ["forward", "back"]
     worst = [row.figure.value for row in rows if row.stage == "both" and "." in row.case]
     assert worst
     assert worst == sorted(worst)
@@ -127,8 +133,8 @@ def test_a_sweep_is_seeded_and_reports_its_worst_cases():
 
 
 def test_named_case_and_plot(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(density, "RANDOM_SHAPE", (1, 1, 128, 16))
-    monkeypatch.setattr(density, "PERCENTS", (0.1, 100))
+    monkeypatch.setattr(plots, "RANDOM_SHAPE", (1, 1, 128, 16))
+    monkeypatch.setattr(plots, "PERCENTS", (0.1, 100))
     picture = tmp_path / "density.png"
     assert main(["bench", "tiny", "--seconds", "0", "--density-plot", str(picture)]) == 0
     assert "of 1 targets met" in capsys.readouterr().out
@@ -154,11 +160,12 @@ def test_a_group_stands_for_its_cases(capsys):
     assert names == ["tiny", "jax-packed", "jax-window"]
 
 
-@pytest.mark.parametrize("name", ["gpu-whisper", "gpu-packed-8k", "gpu-window-32k-bool"])
+@pytest.mark.parametrize(
+    "name", ["gpu-whisper", "gpu-packed-8k", "gpu-window-32k-bool", "gpu-decode"]
+)
 def test_gpu_cases_hold_together_on_a_cpu(name):
-    case = replace(shrunk(name), device="cpu")
-    rows = list(attention_rows(case, SETTINGS))
-    assert [row.stage for row in rows if row.kernel] == [which.value for which in case.passes]
+    rows = small_rows(name)
+    assert [row.stage for row in rows if row.kernel] == list(shrunk(name).passes)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

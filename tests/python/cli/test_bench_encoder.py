@@ -1,20 +1,16 @@
 """The encoder's benchmark runs each kind of case, and times only engines that agree."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from maskwise._cli.bench import encoder_peers, encoder_rows, timing
-from maskwise._cli.bench.encoder_cases import ENCODER_CASES, FAST_PATH, PEERS, SDPA, Architecture
-from maskwise._cli.bench.settings import Settings
+from maskwise._cli.bench.cases import CASES
+from maskwise._cli.bench.encoder_peers import FAST_PATH, PEERS, SDPA
+from maskwise._cli.bench.table import Settings
 from maskwise._cli.errors import CommandError, is_installed
 
 SETTINGS = Settings("float32", torch.get_num_threads(), seconds=0)
-TINY = Architecture(
-    "bert", (("hidden_size", 24), ("intermediate_size", 32), ("num_hidden_layers", 2))
-)
-CASES = {case.name: replace(case, architecture=TINY) for case in ENCODER_CASES}
+TINY = {"model_type": "bert", "hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +21,8 @@ def _one_round_and_no_exports(monkeypatch):
 
 
 def _figures(name):
-    return {row.against: row.figure for row in encoder_rows.encoder_rows(CASES[name], SETTINGS)}
+    rows = encoder_rows.rows(name, SETTINGS, **CASES[name].options | {"model": TINY})
+    return {row.against: row.figure for row in rows}
 
 
 @pytest.mark.parametrize("name", ["minilm-one", "minilm-batch", "minilm-sorted", "minilm-full"])

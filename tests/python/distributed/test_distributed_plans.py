@@ -10,10 +10,9 @@ import maskwise as mw
 from effort import examples
 from mask_specs import evaluate
 from mask_strategies import masks
-from maskwise._cli.bench import timing
-from maskwise._cli.bench.distributed_cases import DISTRIBUTED_CASES, RanksCase
-from maskwise._cli.bench.distributed_rows import packed, placement_rows, ranks_rows
-from maskwise._cli.bench.settings import Settings
+from maskwise._cli.bench import placement_rows, ranks_rows, timing
+from maskwise._cli.bench.patterns import web_documents
+from maskwise._cli.bench.table import Settings
 from maskwise.distributed import ContextParallel
 from maskwise.distributed._placement import place
 from processes import run_script
@@ -52,7 +51,7 @@ UNEVEN = {
     "causal": mw.causal(),
     "prefix": mw.causal() | mw.prefix(LENGTH // 3),
     "half padding": mw.padding([LENGTH // 2], [LENGTH // 2]),
-    "packed": packed(LENGTH, 500, 20_000),
+    "packed": web_documents(LENGTH, 500, 20_000),
     "one long document": mw.ragged([*range(0, 30_000, 100), 90_000, LENGTH]),
     "wide window": mw.window(LENGTH // 4, 0),
 }
@@ -92,14 +91,14 @@ def test_a_window_moves_only_its_overlaps():
 
 
 def test_a_million_tokens_on_8_and_64_ranks():
-    verdicts = [row.figure.is_met for row in placement_rows(DISTRIBUTED_CASES[1])]
+    verdicts = [row.figure.is_met for row in placement_rows.rows("million", None, 2**20)]
     assert verdicts.count(True) == 14
     assert False not in verdicts
 
 
 def test_the_benchmark_compares_and_times_both_passes(monkeypatch):
     monkeypatch.setattr(timing, "FEWEST_ROUNDS", 1)
-    rows = list(ranks_rows(RanksCase("small", 512, 1, 8, gain=1.7), Settings("float32", 1, 0)))
+    rows = list(ranks_rows.rows("small", Settings("float32", 1, 0), 512))
     assert [row.stage for row in rows if row.figure.value > 0] == ["forward", "both"]
 
 

@@ -9,9 +9,8 @@ import pytest
 import maskwise as mw
 from maskwise._cli.bench import jax_rows
 from maskwise._cli.bench.cases import CASES
-from maskwise._cli.bench.goals import JaxCase
 from maskwise._cli.bench.patterns import Sequences
-from maskwise._cli.bench.settings import Settings
+from maskwise._cli.bench.table import Settings
 from maskwise._cli.errors import CommandError
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "flax_packed_window.py"
@@ -29,11 +28,9 @@ def test_the_flax_model_learns_as_the_unfused_one_does(monkeypatch, capsys):
 @pytest.fixture
 def run_small_case(monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", "2")  # So that the benchmark's own setting is undone.
-    case = next(case for case in CASES.values() if isinstance(case, JaxCase))
-    small = replace(case.attention, shape=(1, 2, 48, 8), pattern=Sequences((30, 18), reach=7))
-    return lambda: list(
-        jax_rows.jax_rows(replace(case, attention=small), Settings("float32", 2, 0))
-    )
+    options = CASES["jax-packed"].options
+    small = replace(options["problem"], shape=(1, 2, 48, 8), pattern=Sequences((30, 18), reach=7))
+    return lambda: list(jax_rows.rows("small", Settings("float32", 2, 0), small, options["goals"]))
 
 
 def test_the_benchmark_holds_both_passes_to_both_peers(run_small_case):

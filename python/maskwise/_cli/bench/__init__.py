@@ -1,1 +1,1 @@
-"""Times attention beside PyTorch. Only `command` and the case list import without PyTorch."""
+"""Times attention beside PyTorch. Only `command` and what it imports load without PyTorch."""

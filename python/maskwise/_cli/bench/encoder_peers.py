@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,10 +17,11 @@ from transformers import AutoConfig, AutoModel
 
 from ...transformers import fuse
 from ..errors import is_installed
-from .encoder_cases import FAST_PATH, ONNX, OPENVINO, OPTIMIZED_ONNX, SDPA, Architecture
-from .settings import Settings
+from .cases import OURS
+from .table import Settings
 
-OURS = "maskwise"
+PEERS = ("Transformers", "fast path", "ORT", "ORT, optimised", "OpenVINO")
+SDPA, FAST_PATH, ONNX, OPTIMIZED_ONNX, OPENVINO = PEERS
 
 Engine: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """From token ids and a padding mask to the last hidden states."""
@@ -40,14 +41,13 @@ class States(nn.Module):
 class Engines:
     """Each has weights of its own, so that none finds them in a cache that another has warmed."""
 
-    def __init__(self, architecture: Architecture, settings: Settings, device: str) -> None:
+    def __init__(self, options: Iterable[tuple[str, Any]], settings: Settings, device: str) -> None:
         torch.manual_seed(0)
-        self.config = AutoConfig.for_model(architecture.model_type, **dict(architecture.config))
+        self.config = AutoConfig.for_model(**dict(options))
         model = AutoModel.from_config(self.config, dtype=settings.dtype, add_pooling_layer=False)
         for vector in (weight for weight in model.parameters() if weight.ndim == 1):
             vector.data += 0.02 * torch.randn_like(vector)  # An export would merge equal ones.
-        self._settings = settings
-        self._device = device
+        self._settings, self._device = settings, device
         self.theirs = States(model).to(device).eval()
         self.ours = fuse(copy.deepcopy(self.theirs))
 

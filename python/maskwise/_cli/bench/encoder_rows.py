@@ -1,79 +1,64 @@
 """Times an encoder case, once its engines are known to agree."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..errors import CommandError
-from .encoder_cases import PEERS, SDPA, EncoderCase
-from .encoder_peers import OURS, Engine, Engines, States
-from .measure import TOLERANCES
-from .settings import Settings
-from .table import RATIO, Figure, Row, duration
-from .timing import fastest, seconds_per_peak_flop, timed
+from .cases import OURS, PEAK
+from .encoder_peers import PEERS, SDPA, Engine, Engines, States
+from .table import Row, Settings, race
+from .timing import difference, fastest, require_agreement, seconds_per_peak_flop, timed
 
 Batches: TypeAlias = list[tuple[Tensor, Tensor]]
 
-_PEAK = "peak"
 _engines = functools.lru_cache(maxsize=1)(Engines)  # Neighbouring cases share a model.
 
 
-def encoder_rows(case: EncoderCase, settings: Settings) -> Iterator[Row]:
-    device = case.device
-    engines = _engines(case.architecture, settings, device)
-    batches = [_batch(lengths, engines.config.vocab_size, device) for lengths in case.batches]
-    contenders: Mapping[str, Engine | None] = (
-        {OURS: engines.ours, SDPA: engines.theirs} if case.trains else engines.for_inference
+def rows(
+    name: str,
+    settings: Settings,
+    model: dict[str, Any],
+    batches: Sequence[Sequence[int]],
+    targets: Sequence[float] = (),
+    trains: bool = False,
+    device: str = "cpu",
+) -> Iterator[Row]:
+    """A run takes each batch of texts' lengths in turn. Targets are speed-ups over PEERS."""
+    engines = _engines(tuple(model.items()), settings, device)
+    inputs = [_batch(lengths, engines.config.vocab_size, device) for lengths in batches]
+    contenders: Mapping[str, Any] = (
+        {OURS: engines.ours, SDPA: engines.theirs} if trains else engines.for_inference
     )
-    present = {name: engine for name, engine in contenders.items() if engine is not None}
+    present = {peer: engine for peer, engine in contenders.items() if engine is not None}
     with torch.inference_mode():
-        _compare(case, present, batches)
-    if case.trains:
-        runs = {OURS: _training(engines.ours, batches), SDPA: _training(engines.theirs, batches)}
-    else:
-        runs = {name: _inference(engine, batches) for name, engine in present.items()}
-    timers = {name: timed(run, device) for name, run in runs.items()}
-    shows_speed = device == "cpu" and not case.trains
-    seconds = fastest(
-        timers | ({_PEAK: seconds_per_peak_flop} if shows_speed else {}), settings.seconds
-    )
+        states = {peer: engine(*inputs[0])[inputs[0][1].bool()] for peer, engine in present.items()}
+    for peer, theirs in states.items():
+        require_agreement(name, peer, difference([states[OURS]], [theirs]), states[OURS].dtype)
+    run = _training if trains else _inference
+    timers = {peer: timed(run(engine, inputs), device) for peer, engine in present.items()}
+    probe = {PEAK: seconds_per_peak_flop} if device == "cpu" and not trains else {}
+    seconds = fastest(timers | probe, settings.seconds)
 
-    targets = case.targets if settings.has_full_targets or device != "cpu" else ()
-    target_of = dict(zip(PEERS, targets, strict=False))
-    speed = ""
-    if shows_speed:
-        rate = _flop(case, engines) / seconds[OURS]
-        speed = f"{rate / 1e9:.0f} {rate * seconds[_PEAK]:4.0%}"
-    for peer in (name for name in PEERS if name in contenders):
-        row = functools.partial(Row, case.name, "step" if case.trains else "forward", peer)
-        if peer not in present:
-            yield row(None, kernel="pip install onnx onnxruntime openvino")
-            continue
-        figure = Figure(seconds[peer] / seconds[OURS], RATIO, at_least=target_of.get(peer))
-        yield row(figure, duration(seconds[OURS]), duration(seconds[peer]), speed)
-        speed = ""
+    has_targets = settings.has_full_targets or device != "cpu"
+    target_of = dict(zip(PEERS, targets if has_targets else (), strict=False))
+    rate = _flop([n for lengths in batches for n in lengths], engines.config) / seconds[OURS]
+    speed = f"{rate / 1e9:.0f} {rate * seconds[PEAK]:4.0%}" if probe else ""
+    stage = "step" if trains else "forward"
+    for peer in (peer for peer in PEERS if peer in contenders):
+        if peer in present:
+            row = race(name, stage, peer, seconds[OURS], seconds[peer], target_of.get(peer))
+            yield row._replace(speed=speed if peer == SDPA else "")
+        else:
+            yield Row(name, stage, peer, None, kernel="pip install onnx onnxruntime openvino")
 
 
-def _batch(lengths: tuple[int, ...], vocabulary: int, device: str) -> tuple[Tensor, Tensor]:
+def _batch(lengths: Sequence[int], vocabulary: int, device: str) -> tuple[Tensor, Tensor]:
     torch.manual_seed(0)
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     return torch.randint(5, vocabulary, mask.shape).to(device), mask.long().to(device)
-
-
-def _compare(case: EncoderCase, engines: Mapping[str, Engine], batches: Batches) -> None:
-    ids, mask = batches[0]
-    results = {name: engine(ids, mask)[mask.bool()] for name, engine in engines.items()}
-    ours = results.pop(OURS)
-    for name, theirs in results.items():
-        error = float((ours.float() - theirs.float()).norm() / theirs.float().norm())
-        if not error <= TOLERANCES[ours.dtype]:
-            raise CommandError(
-                f"{case.name}: our results and those of {name} differ by {error:.1e} of their "
-                "size, so their times can't be compared."
-            )
 
 
 def _inference(engine: Engine, batches: Batches) -> Callable[[], object]:
@@ -92,9 +77,7 @@ def _training(model: States, batches: Batches) -> Callable[[], object]:
     return step
 
 
-def _flop(case: EncoderCase, engines: Engines) -> int:
-    config = engines.config
+def _flop(lengths: list[int], config: Any) -> int:
     width = config.hidden_size
-    linears = 2 * case.tokens * width * (4 * width + 2 * config.intermediate_size)
-    pairs = sum(length**2 for lengths in case.batches for length in lengths)
-    return int(config.num_hidden_layers * (linears + 4 * width * pairs))
+    linears = 2 * sum(lengths) * width * (4 * width + 2 * config.intermediate_size)
+    return int(config.num_hidden_layers * (linears + 4 * width * sum(n**2 for n in lengths)))

@@ -9,49 +9,44 @@ import numpy as np
 import torch
 
 from ... import attention
-from ..errors import CommandError, is_installed
-from .contenders import build
-from .goals import Contender, JaxCase, Pass
-from .measure import TOLERANCES
-from .settings import Settings
-from .table import RATIO, Figure, Row, duration
-from .timing import fastest, timed
+from ..errors import is_installed
+from .cases import FORWARD, OURS, PASSES, Goals, Problem
+from .table import Row, Settings, race
+from .timing import difference, fastest, require_agreement, timed
 from .workload import Workload
 
-FROM_JAX, FROM_PYTORCH, JAX_NN = "ours, JAX", "ours, PyTorch", "jax.nn"
+FROM_PYTORCH, JAX_NN = "ours, PyTorch", "jax.nn"
 
 
-def jax_rows(case: JaxCase, settings: Settings) -> Iterator[Row]:
+def rows(name: str, settings: Settings, problem: Problem, goals: Goals) -> Iterator[Row]:
     if not is_installed("jax"):
-        yield Row(case.name, "", "JAX is missing", None)
+        yield Row(name, "", "JAX is missing", None)
         return
     os.environ["PJRT_NPROC"] = str(settings.threads)  # XLA sizes its pool by it, as it starts.
-    workload = Workload(case.attention, settings.dtype)
-    for which in Pass:
+    workload = Workload(name, problem, settings.dtype)
+    for index, which in enumerate(PASSES):
         calls = {
-            FROM_PYTORCH: workload.call(build(Contender.OURS, workload, 0.0), which),
-            **_jax_calls(workload, which, settings.dtype),
+            FROM_PYTORCH: workload.call(OURS, which),
+            **_calls(workload, which, settings.dtype),
         }
-        _compare({name: call() for name, call in calls.items()}, case, workload.dtype)
-        times = fastest({name: timed(call) for name, call in calls.items()}, settings.seconds)
-        ours = times[FROM_JAX]
-        within, faster = (case.within, case.faster) if settings.has_full_targets else (None, 1.0)
-        figures = {
-            FROM_PYTORCH: Figure(ours / times[FROM_PYTORCH], RATIO, at_most=within),
-            JAX_NN: Figure(times[JAX_NN] / ours, RATIO, at_least=faster),
-        }
-        for peer, figure in figures.items():
-            yield Row(case.name, which.value, peer, figure, duration(ours), duration(times[peer]))
+        ours, theirs = ([torch.tensor(np.float32(x)) for x in calls[x]()] for x in (OURS, JAX_NN))
+        results = {FROM_PYTORCH: calls[FROM_PYTORCH](), JAX_NN: [x.swapaxes(1, 2) for x in theirs]}
+        for peer in goals:
+            require_agreement(name, peer, difference(ours, results[peer]), workload.dtype)
+        times = fastest({x: timed(call) for x, call in calls.items()}, settings.seconds)
+        for peer, targets in goals.items():
+            target = targets[index] if settings.has_full_targets else {JAX_NN: 1.0}.get(peer)
+            yield race(name, which, peer, times[OURS], times[peer], target)
 
 
-def _jax_calls(workload: Workload, which: Pass, dtype: str) -> dict[str, Callable[[], list[Any]]]:
+def _calls(workload: Workload, which: str, dtype: str) -> dict[str, Callable[[], list[Any]]]:
     """Each is jitted, has its mask as an argument, and gets inputs in its own layout."""
     import jax
 
     import maskwise.jax  # noqa: F401  Masks that were made before `import jax` become pytrees.
 
     def run(attend: Any, mask: Any, q: Any, k: Any, v: Any, upstream: Any) -> list[Any]:
-        if which is Pass.FORWARD:
+        if which == FORWARD:
             return [attend(q, k, v, mask=mask)]
         out, backward = jax.vjp(partial(attend, mask=mask), q, k, v)
         return [out, *backward(upstream)]
@@ -65,21 +60,6 @@ def _jax_calls(workload: Workload, which: Pass, dtype: str) -> dict[str, Callabl
     arrays = [x.detach().float().numpy().astype(dtype) for x in tensors]
     by_token = [x.swapaxes(1, 2) for x in arrays]
     return {
-        FROM_JAX: prepare(attention, workload.mask, arrays),
+        OURS: prepare(attention, workload.mask, arrays),
         JAX_NN: prepare(jax.nn.dot_product_attention, np.asarray(workload.visible), by_token),
     }
-
-
-def _compare(results: dict[str, list[Any]], case: JaxCase, dtype: torch.dtype) -> None:
-    peers = {
-        FROM_PYTORCH: [x.float().numpy() for x in results[FROM_PYTORCH]],
-        JAX_NN: [np.asarray(x, np.float32).swapaxes(1, 2) for x in results[JAX_NN]],
-    }
-    for peer, arrays in peers.items():
-        for got, wanted in zip(results[FROM_JAX], arrays, strict=True):
-            error = np.linalg.norm(np.asarray(got, np.float32) - wanted) / np.linalg.norm(wanted)
-            if not error <= TOLERANCES[dtype]:
-                raise CommandError(
-                    f"{case.name}: our results from JAX and those of {peer} differ by {error:.1e} "
-                    "of their size, so their times can't be compared."
-                )

@@ -118,3 +118,10 @@ class Selected(Pattern):
         pairs = np.zeros((length, length), np.bool_)
         np.put_along_axis(pairs, self.indices(), True, axis=1)
         return pairs
+
+
+def web_documents(tokens: int, median: int, longest: int) -> Mask:
+    """Causal documents with log-normal lengths, as in a web corpus: a few hold most of the work."""
+    lengths = np.random.default_rng(0).lognormal(np.log(median), 1.3, 1 + 4 * tokens // median)
+    ends = np.cumsum(lengths.clip(1, longest).astype(np.int64))
+    return documents(np.searchsorted(ends, np.arange(tokens), side="right")) & causal()

@@ -9,34 +9,30 @@ import numpy as np
 import torch
 
 from ... import Plan, documents, plan, window
-from .goals import MIB, PlanCase
 from .memory import can_measure_memory, in_fresh_process, peak_growth
-from .settings import Settings
-from .table import MEBIBYTES, RATIO, Figure, Row, duration, mebibytes
+from .table import MEBIBYTES, MIB, Figure, Row, Settings, duration, mebibytes
 from .timing import fastest, timed
 
-SHORTEST_DOCUMENT = 16
-LONGEST_DOCUMENT = 4096
-REACH = 255
+SHORTEST_DOCUMENT, LONGEST_DOCUMENT, REACH = 16, 4096, 255
+MOST_MILLISECONDS, MOST_MEBIBYTES = 100, 64
+MOST_GROWTH = 12  # Of time and of memory, from a tenth of the tokens.
 
 
-def plan_rows(case: PlanCase, settings: Settings) -> Iterator[Row]:
-    row = partial(Row, case.name, "plan")
-    counts = (case.tokens, case.tokens // 10)
-    times = fastest({tokens: timed(_planner(tokens)) for tokens in counts}, settings.seconds)
+def rows(name: str, settings: Settings, tokens: int) -> Iterator[Row]:
+    row = partial(Row, name, "plan")
+    counts = (tokens, tokens // 10)
+    times = fastest({x: timed(_planner(x)) for x in counts}, settings.seconds)
     whole, tenth = times.values()
-    yield row("time", Figure(whole * 1e3, "{:.1f} ms", at_most=case.seconds * 1e3))
-    growth = Figure(whole / tenth, RATIO, at_most=case.growth)
+    yield row("time", Figure(whole * 1e3, "{:.1f} ms", at_most=MOST_MILLISECONDS))
+    growth = Figure(whole / tenth, at_most=MOST_GROWTH)
     yield row("time of a tenth", growth, duration(whole), duration(tenth))
 
     if not can_measure_memory():
         yield row("peak memory", None)
         return
-    size, tenth_size = (
-        in_fresh_process(partial(_plan_memory, tokens, settings.threads)) for tokens in counts
-    )
-    yield row("peak memory", Figure(size / MIB, MEBIBYTES, at_most=case.size / MIB))
-    growth = Figure(size / max(tenth_size, mmap.PAGESIZE), RATIO, at_most=case.growth)
+    size, tenth_size = (in_fresh_process(partial(_memory, x, settings.threads)) for x in counts)
+    yield row("peak memory", Figure(size / MIB, MEBIBYTES, at_most=MOST_MEBIBYTES))
+    growth = Figure(size / max(tenth_size, mmap.PAGESIZE), at_most=MOST_GROWTH)
     yield row("memory of a tenth", growth, mebibytes(size), mebibytes(tenth_size))
 
 
@@ -48,7 +44,7 @@ def _planner(tokens: int) -> Callable[[], Plan]:
     return partial(plan, documents(ids) & window(REACH, 0), shape_only, shape_only)
 
 
-def _plan_memory(tokens: int, threads: int) -> int:
+def _memory(tokens: int, threads: int) -> int:
     torch.set_num_threads(threads)
     _planner(LONGEST_DOCUMENT)()  # Starts the threads and pages the code in.
     return peak_growth(_planner(tokens))

@@ -1,14 +1,15 @@
-"""Interleaved timing, so that a change in the machine's speed reaches every contender."""
+"""Times contenders that agree, in turns, so that a change in the machine's speed reaches all."""
 
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import torch
 
 from ... import _core
 from ..._base.threads import torch_threads
+from ..errors import CommandError
 
 Timer: TypeAlias = Callable[[], float]
 Key = TypeVar("Key", bound=Hashable)
@@ -16,6 +17,22 @@ Key = TypeVar("Key", bound=Hashable)
 FEWEST_ROUNDS = 3
 TURN_SECONDS = 0.03  # Short calls repeat for this long, so that most of them find warm caches.
 GPU_CALLS = 5  # In a model, a GPU's calls follow each other with no wait between them.
+# The error's norm over the result's. Rounding stays well below these, and a wrong mask far above.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:
+    """Over the largest result: with one visible key, some gradients are 0 but for rounding."""
+    errors = [(x.float() - y.float()).norm() for x, y in zip(ours, theirs, strict=True)]
+    return float(torch.stack(errors).max() / max(x.float().norm() for x in theirs).clamp(min=1e-30))
+
+
+def require_agreement(case: str, peer: str, error: float, dtype: torch.dtype) -> None:
+    if not error <= TOLERANCES[dtype]:
+        raise CommandError(
+            f"{case}: our results and those of {peer} differ by {error:.1e} of their size, so "
+            "their times can't be compared."
+        )
 
 
 def fastest(timers: Mapping[Key, Timer], seconds: float) -> dict[Key, float]:

@@ -3,20 +3,10 @@
 import math
 import random
 from collections.abc import Iterator
-from typing import Literal
+from dataclasses import replace
 
-from .goals import AttentionCase, SweepCase
-from .patterns import (
-    UNMASKED,
-    Band,
-    Causal,
-    LeftPadding,
-    Pattern,
-    Random,
-    RightPadding,
-    Selected,
-    Sequences,
-)
+from . import patterns
+from .cases import Problem
 
 LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3), "sbhd": (2, 0, 1, 3)}
 HEAD_SIZES = (16, 24, 32, 40, 48, 64, 64, 64, 72, 80, 96, 128, 128, 160, 192, 256)
@@ -31,10 +21,9 @@ MOST_WORK = 2**30
 LONGEST_FLOAT16 = 2048  # SDPA's backward pass would take minutes on some CPUs.
 
 
-def draw_cases(sweep: SweepCase) -> Iterator[AttentionCase]:
-    generator = random.Random(sweep.seed)
-    for number in range(sweep.count):
-        yield _draw_case(generator, f"{sweep.name}.{number}", sweep.tokens)
+def draw_problems(seed: int, count: int, longest: int) -> Iterator[tuple[Problem, str]]:
+    generator = random.Random(seed)
+    return (_draw(generator, longest) for _ in range(count))
 
 
 def _between(generator: random.Random, low: float, high: float) -> int:
@@ -42,7 +31,7 @@ def _between(generator: random.Random, low: float, high: float) -> int:
     return round(math.exp(generator.uniform(math.log(low), math.log(high))))
 
 
-def _draw_case(generator: random.Random, name: str, longest: int) -> AttentionCase:
+def _draw(generator: random.Random, longest: int) -> tuple[Problem, str]:
     kind, dtype = generator.choice(KINDS), generator.choice(DTYPES)
     size = generator.choice(HEAD_SIZES)
     longest = min(longest, LONGEST_FLOAT16) if dtype == "float16" else longest
@@ -56,29 +45,20 @@ def _draw_case(generator: random.Random, name: str, longest: int) -> AttentionCa
             break
         batch, key_heads, group = (max(1, count * 2 // 3) for count in (batch, key_heads, group))
     pattern = _draw_pattern(generator, kind, batch, keys)
-    spellings: list[Literal["structure", "bool", "float"]] = ["bool", "float"]
+    spellings = [] if kind in ("none", "causal") else ["bool", "float"]
     if pattern.structure() is not None or kind == "none":
-        if kind in ("none", "causal"):
-            spellings = []
-        spellings[:0] = ("structure",) * 4
-    spelling = generator.choice(spellings)
-    layout = generator.choice(list(LAYOUTS))
-    heads = f"{key_heads * group}/{key_heads}"
-    return AttentionCase(
-        name,
-        (batch, key_heads * group, keys, size),
-        (),
-        pattern,
-        spelling,
-        queries=queries,
-        key_heads=key_heads if group > 1 else None,
-        memory_order=LAYOUTS[layout],
-        dtype=dtype,
-        summary=f"{batch}x{heads}x{queries}x{keys}x{size} {dtype} {layout} {kind}, {spelling}",
+        spellings[:0] = ["structure"] * 4
+    spelling, layout = generator.choice(spellings), generator.choice(list(LAYOUTS))
+    heads = key_heads * group
+    problem = Problem((batch, heads, keys, size), pattern, spelling, queries=queries, dtype=dtype)
+    sizes = f"{batch}x{heads}/{key_heads}x{queries}x{keys}x{size}"
+    return (
+        replace(problem, key_heads=key_heads if group > 1 else None, memory_order=LAYOUTS[layout]),
+        f"{sizes} {dtype} {layout} {kind}, {spelling}",
     )
 
 
-def _draw_pattern(generator: random.Random, kind: str, batch: int, keys: int) -> Pattern:
+def _draw_pattern(generator: random.Random, kind: str, batch: int, keys: int) -> patterns.Pattern:
     def some(most: int = keys) -> int:
         return _between(generator, 1, min(most, keys))
 
@@ -93,23 +73,23 @@ def _draw_pattern(generator: random.Random, kind: str, batch: int, keys: int) ->
     real = (keys, *(generator.randint(1, keys) for _ in range(batch - 1)))
     match kind:
         case "causal":
-            return Causal()
+            return patterns.Causal()
         case "padding":
-            return RightPadding(real)
+            return patterns.RightPadding(real)
         case "left padding":
-            return LeftPadding(tuple(keys - length for length in real))
+            return patterns.LeftPadding(tuple(keys - length for length in real))
         case "documents":
-            return Sequences(lengths(keys))
+            return patterns.Sequences(lengths(keys))
         case "short documents":
-            return Sequences(lengths(16))
+            return patterns.Sequences(lengths(16))
         case "ragged window":
-            return Sequences(lengths(keys), some())
+            return patterns.Sequences(lengths(keys), some())
         case "window":
-            return Band(some(), some())
+            return patterns.Band(some(), some())
         case "sinks":
-            return Band(some(), 0, some(64))
+            return patterns.Band(some(), 0, some(64))
         case "random":
-            return Random(_between(generator, 1, 900) / 1000)
+            return patterns.Random(_between(generator, 1, 900) / 1000)
         case "select":
-            return Selected(some(128), keys)
-    return UNMASKED
+            return patterns.Selected(some(128), keys)
+    return patterns.UNMASKED
