@@ -1,5 +1,7 @@
 """Fixtures and Hypothesis settings that all tests share."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -30,6 +32,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     gpus.choose(config.getoption("gpu"))
+
+
+def pytest_runtest_logreport(report):
+    """A run on a GPU may be ended at a deadline, and then never prints its summary."""
+    if report.failed and gpus.chosen == "cuda" and "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
 
 
 class _SkippableModule(pytest.Module):

@@ -1,10 +1,13 @@
 """The GPU check goes on after a failed stage, and the include check notices a broken rule."""
 
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from maskwise._cli.bench.cases import GROUPS
 
 TOOLS = Path(__file__).parents[3] / "tools"
 
@@ -25,7 +28,32 @@ def test_every_stage_runs_and_is_reported_whatever_became_of_the_others(tmp_path
     verdicts = [line[11:24].strip() for line in text.splitlines()[:4]]
     assert verdicts == ["failed", "failed", "out of time", "passed"]
     assert all(printed in text for printed in ("ZeroDivisionError", "secondsecond", "sofar"))
+    assert 'File "<string>", line 1' in text.partition("Out of time")[2]  # Where it hung.
     assert tool["run"](stages[3:], report, 10)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It needs process groups.")
+def test_the_report_is_written_as_it_goes(tmp_path):
+    tool, report = runpy.run_path(str(TOOLS / "gpu-check")), tmp_path / "report.txt"
+    commands = [["echo", "early"], ["cp", str(report), str(tmp_path / "copy.txt")]]
+    tool["run"]([tool["Stage"]("first", 1, commands), tool["Stage"]("second", 1, [])], report, 20)
+    lines = (tmp_path / "copy.txt").read_text().splitlines()
+    assert [line[11:24].strip() for line in lines[:2]] == ["unfinished", "not run"]
+    assert "early" in lines
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It needs process groups.")
+def test_the_stages_name_real_cases_and_files_and_refuse_a_stale_build(tmp_path):
+    stages = runpy.run_path(str(TOOLS / "gpu-check"))["stages"](tmp_path)
+    words = [word for stage in stages for command in stage.commands for word in command[1:]]
+    assert {word for word in words if "gpu-" in word or "-gpu" in word} - {"--gpu=cuda"} == {
+        case.name for case in GROUPS["gpu"]
+    }
+    assert all((TOOLS.parent / word).exists() for word in words if word.endswith(".py"))
+
+    (tmp_path / "sources.sha256").write_text("other sources")
+    command = [sys.executable, TOOLS / "gpu-check", "--build", tmp_path]
+    assert "no build of these" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 @pytest.mark.parametrize(
