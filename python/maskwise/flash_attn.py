@@ -4,9 +4,11 @@ Masks are bottom-right, and in ``window_size`` ends are included and a negative 
 A query that sees no key gives 0, and a log-sum-exp of +inf.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
+from typing import Any, ParamSpec
 
 from ._base.frameworks import require
 
@@ -18,6 +20,7 @@ from torch import Tensor
 from ._attention import attention, plan
 from ._mask_types import read_window_size
 from ._masks import Bias, Mask, alibi, ragged, window
+from .torch._routing import is_on_gpu, is_usable
 
 __all__ = [
     "flash_attn_func",
@@ -28,7 +31,26 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
 ]
 
+_Arguments = ParamSpec("_Arguments")
+_HAS_ORIGINAL = PathFinder.find_spec("flash_attn") is not None
 
+
+def _or_original(ours: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """On a GPU that we can't use, flash-attn's function runs if it is installed."""
+
+    @functools.wraps(ours)
+    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Any:
+        q = arguments[0] if arguments else options.get("q")
+        if isinstance(q, Tensor) and is_on_gpu(q) and not is_usable(q.device, "flash-attn"):
+            original = getattr(__import__("flash_attn"), ours.__name__)
+            if original is not call:  # A program may have put ours in its place.
+                return original(*arguments, **options)
+        return ours(*arguments, **options)
+
+    return call if _HAS_ORIGINAL else ours
+
+
+@_or_original
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -52,6 +74,7 @@ def flash_attn_func(
     return _with_lse(*results) if return_attn_probs else results
 
 
+@_or_original
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,

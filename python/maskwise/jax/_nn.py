@@ -2,13 +2,16 @@
 
 import functools
 import operator
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from .. import _core
 from .._base.arrays import is_tracer
 from .._base.options import Options, read_integer, read_options
 from .._calls.plan import Plan
@@ -16,7 +19,37 @@ from .._masks import Mask, causal, dense, padding, window
 from ._attend import as_array, gather, run
 from ._passes import Call, Operands
 
+_Arguments = ParamSpec("_Arguments")
 
+
+@functools.cache
+def _has_unusable_gpu() -> bool:
+    gpus = [x.local_hardware_id for x in jax.local_devices() if x.platform == "gpu"]
+    if obstacle := next(filter(None, map(_core.gpu_obstacle, gpus)), None):
+        warnings.warn(f"maskwise: jax.nn runs the calls on a GPU: {obstacle}", stacklevel=3)
+    return bool(obstacle)
+
+
+def _or_original(ours: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    """A traced call doesn't know its device yet, so both ways are traced."""
+
+    @functools.wraps(ours)
+    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Any:
+        is_ours_alone = options.get("dropout_rate") or any(
+            isinstance(x, Mask | Plan) for x in (*arguments, *options.values())
+        )
+        if is_ours_alone or not _has_unusable_gpu():
+            return ours(*arguments, **options)
+        shared = {name: x for name, x in options.items() if not name.startswith("dropout")}
+        return jax.lax.platform_dependent(
+            cpu=functools.partial(ours, *arguments, **options),
+            default=functools.partial(jax.nn.dot_product_attention, *arguments, **shared),
+        )
+
+    return call
+
+
+@_or_original
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

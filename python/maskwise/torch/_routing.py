@@ -32,17 +32,21 @@ def reason_to_leave(
     A plain call has no bias or other option, and hides nothing but by `is_causal`, so it has no
     work for us to skip. Where a measurement shows that we win one anyway, except it here.
     """
-    if q.device.type != GPU:
+    if not is_on_gpu(q):
         return None
     if is_plain and _has_fused_kernel(q, k, v, is_causal, dropout):
         return log("on a GPU that have no work to skip")
     return None if is_usable(q.device) else log("on a GPU that maskwise can't use")
 
 
-def is_usable(device: torch.device) -> bool:
+def is_on_gpu(tensor: Tensor) -> bool:
+    return bool(getattr(tensor, "is_" + GPU))  # Asking for its device takes a microsecond.
+
+
+def is_usable(device: torch.device, original: str = "PyTorch") -> bool:
     """False for a GPU that our kernels can't run on, with one warning in a process."""
     obstacle = _obstacle(device) if device.type == GPU else ""
-    if obstacle and _is_new(notice := f"maskwise: PyTorch runs the calls on {device}: {obstacle}"):
+    if obstacle and _is_new(notice := f"maskwise: {original} runs calls on {device}: {obstacle}"):
         warnings.warn(notice, stacklevel=2)
     return not obstacle
 

@@ -45,8 +45,8 @@ def scaled_dot_product_attention(
         raise TypeError(
             f"is_causal is {is_causal!r} and enable_gqa {enable_gqa!r}; expected True or False."
         )
-    inputs = query, key, value
-    if query.device.type == _routing.GPU:
+    if _routing.is_on_gpu(query):
+        inputs = query, key, value
         if isinstance(attn_mask, Mask) and (flag := _as_flag(attn_mask, query, key)) is not None:
             attn_mask, is_causal = None, is_causal or flag
         if attn_mask is None or (
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
                 return torch.nn.functional.scaled_dot_product_attention(
                     *inputs, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
                 )
-    return serve(*inputs, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    return serve(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def reason_to_leave(
@@ -88,7 +88,6 @@ def serve(
     attn_mask: Tensor | Mask | Plan | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    *,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:

@@ -1,7 +1,8 @@
 """The drop-ins give the results of jax.nn's and Flax's attention."""
 
 import inspect
-from functools import partial
+from functools import cache, partial
+from unittest.mock import Mock
 
 import flax.linen as nn
 import jax
@@ -12,7 +13,8 @@ from flax import nnx
 
 import maskwise as mw
 from jax_calls import arrays, assert_close, causal_documents, with_gradients
-from maskwise.jax import dot_product_attention, flax_attention
+from maskwise import _core
+from maskwise.jax import _nn, dot_product_attention, flax_attention
 
 GENERATOR = np.random.default_rng(0)
 HOLES = (GENERATOR.random((2, 1, 9, 13)) < 0.6) & (np.arange(9) != 4)[:, None]
@@ -159,3 +161,22 @@ def test_flax_broadcasts_dropout_when_asked(broadcast):
     assert len(np.unique(kept, axis=0)) == (1 if broadcast else 6)
     assert kept.mean() == pytest.approx(0.75, abs=0.05)
     assert weights.max() == pytest.approx(1 / 32 / 0.75)
+
+
+def test_an_unusable_gpu_goes_back_to_jax_nn_with_one_warning(monkeypatch):
+    def lowered(platform, mask):
+        traced = jax.jit(lambda x: dot_product_attention(x, x, x, mask=mask, dropout_rate=0.0))
+        return traced.trace(x).lower(lowering_platforms=(platform,)).as_text()
+
+    x, mask = jnp.arange(96.0).reshape(1, 6, 2, 8) / 96, jnp.arange(6)[None] < 4
+    wanted = dot_product_attention(x, x, x, mask=mask)
+    monkeypatch.setattr(_nn, "_has_unusable_gpu", cache(_nn._has_unusable_gpu.__wrapped__))
+    monkeypatch.setattr(_core, "gpu_obstacle", lambda index: "its driver is too old.")
+    monkeypatch.setattr(jax, "local_devices", lambda: [Mock(platform="gpu", local_hardware_id=0)])
+    with pytest.warns(UserWarning, match="too old") as caught:
+        results = [dot_product_attention(x, x, x, mask=mask) for _ in range(2)]
+    assert len(caught) == 1
+    np.testing.assert_array_equal(results, [wanted] * 2)
+    assert "maskwise_forward" not in lowered("cuda", mask)
+    assert "maskwise_forward" in lowered("cpu", mask)
+    assert "maskwise_forward" in lowered("cuda", mw.causal())

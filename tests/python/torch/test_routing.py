@@ -3,6 +3,8 @@
 The CPU plays the GPU here, with PyTorch's own verdict on its fused CPU kernel.
 """
 
+import importlib.util
+import sys
 import warnings
 
 import pytest
@@ -111,3 +113,20 @@ def test_the_decision_compiles(monkeypatch, mask):
     with warnings.catch_warnings(record=True) as caught:
         assert_close(compiled(Q, Q, Q, mask), wanted)
     assert any("Old." in str(x.message) for x in caught) == (mask is None)
+
+
+def test_flash_attn_goes_back_to_its_original_if_that_is_installed(served, monkeypatch, tmp_path):
+    source = "flash_attn_func = flash_attn_varlen_func = lambda *x, **y: 'theirs'"
+    (tmp_path / "flash_attn.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "flash_attn", None)  # So that it is forgotten afterwards.
+    del sys.modules["flash_attn"]
+    spec = importlib.util.find_spec("maskwise.flash_attn")
+    ours = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(ours)
+    assert torch.is_tensor(ours.flash_attn_func(Q, Q, Q))
+
+    monkeypatch.setattr(_routing, "_obstacle", lambda device: "its driver is too old.")
+    with pytest.warns(UserWarning, match="flash-attn runs calls .* too old"):
+        assert ours.flash_attn_func(q=Q, k=Q, v=Q) == "theirs"
+    assert ours.flash_attn_varlen_qkvpacked_func(Q[:, :3], [0, 2], 2) == "theirs"
