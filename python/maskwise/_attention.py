@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Literal, TypeVar, overload
 
-from ._base.arrays import Array, is_compiling, is_jax, is_tensor, is_tracer
+from ._base.arrays import Array, Inputs, is_compiling, is_jax, is_tensor, is_tracer
 from ._base.options import read_options, read_seed
 from ._calls import numpy
 from ._calls.plan import Plan, make_plan, read_mask
@@ -88,18 +88,19 @@ def attention(
     options = read_options(layout, scale, softcap, dropout)
     if bias is not None or not (mask is None or type(mask) is Mask):
         mask, bias = read_mask(mask, bias)
+    inputs = q, k, v, bias, sinks
     if not is_tensor(q):
-        if "jax" in sys.modules and _needs_jax((q, k, v), mask, (bias, sinks, seed)):
+        if "jax" in sys.modules and _needs_jax(inputs, mask, seed):
             from .jax._attend import attend
 
-            return attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
+            return attend(inputs, mask, options, seed, return_lse)
         seed = None if seed is None else read_seed(seed)
-        return numpy.attend(q, k, v, mask, bias, sinks, options, seed, return_lse)
+        return numpy.attend(inputs, mask, options, seed, return_lse)
     if seed is not None and type(seed) is not int:  # Reading an int would fix it in a graph.
         seed = read_seed(seed)
     # An import statement shows in a small call, and torch.compile warns of a cache.
     adapter = _torch_adapter() if is_compiling() else _kept_torch_adapter()
-    return adapter(q, k, v, mask, bias, sinks, options, seed, return_lse)
+    return adapter(inputs, mask, options, seed, return_lse)
 
 
 def _torch_adapter() -> Callable[..., Array]:
@@ -128,7 +129,7 @@ def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd")
     return make_plan(mask, q, k, layout, q)
 
 
-def _needs_jax(inputs: tuple[Array, ...], mask: object, others: tuple[Array, ...]) -> bool:
+def _needs_jax(inputs: Inputs, mask: object, seed: object) -> bool:
     """JAX code mixes NumPy arrays in freely, so q alone doesn't tell."""
-    others += arrays_of(mask) if isinstance(mask, Mask) else ()
-    return any(map(is_jax, inputs)) or any(map(is_tracer, others))
+    others = (*inputs[3:], seed, *(arrays_of(mask) if isinstance(mask, Mask) else ()))
+    return any(map(is_jax, inputs[:3])) or any(map(is_tracer, others))

@@ -1,7 +1,7 @@
 """Describes arrays of any framework to the compiled library, without copying them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = Any
 """A NumPy, PyTorch or JAX array; for masks and indices, also whatever NumPy can read."""
+
+Inputs: TypeAlias = tuple[Array, Array, Array, Array, Array]
+"""q, k, v, bias and sinks, of which the last two may be None; or their gradients."""
 
 Descriptor: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...], Any]
 """Address, code, shape, strides in elements, and the object that owns the memory.
@@ -77,7 +80,7 @@ def describe_optional(array: Array | None, argument: str) -> Descriptor | None:
 
 
 def describe_inputs(
-    inputs: Sequence[Array | None], read: Callable[[Array, str], Descriptor] = describe
+    inputs: Inputs, read: Callable[[Array, str], Descriptor] = describe
 ) -> tuple[Descriptor, Descriptor, Descriptor, Descriptor | None, Descriptor | None]:
     q, k, v, bias, sinks = inputs
     return (
@@ -91,8 +94,9 @@ def describe_inputs(
 
 def describe_blank(array: Array, argument: str, entry: int = 0) -> Descriptor:
     """Stands in for an array without values. The entry, 0 or -1, reads alike at every width."""
-    address, _, _, _, owner = _describe_numpy(np.array(entry, np.int64), argument)
-    return address, _dtype_code(array.dtype, argument), tuple(array.shape), (0,) * array.ndim, owner
+    code = _dtype_code(array.dtype, argument)
+    owner = np.array(0 if DTYPES[code].startswith("uint") else entry, np.int64)
+    return owner.ctypes.data, code, tuple(array.shape), (0,) * array.ndim, owner
 
 
 def to_host(array: Array) -> Array:

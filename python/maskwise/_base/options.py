@@ -50,6 +50,13 @@ def read_integer(value: Any, argument: str) -> int:
     raise TypeError(f"{argument} is {value!r}; expected an integer.")
 
 
+def read_count(value: Any, argument: str, least: int = 0) -> int:
+    count = read_integer(value, argument)
+    if not least <= count < 2**63:
+        raise ValueError(f"{argument} is {count}; expected a size, {least} or more.")
+    return count
+
+
 def read_seed(seed: Any) -> int:
     return read_integer(seed, "seed") % 2**64
 

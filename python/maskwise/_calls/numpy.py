@@ -5,7 +5,15 @@ import secrets
 import numpy as np
 
 from .. import _core
-from .._base.arrays import Array, describe, describe_inputs, describe_optional, is_tensor, to_numpy
+from .._base.arrays import (
+    Array,
+    Inputs,
+    describe,
+    describe_inputs,
+    describe_optional,
+    is_tensor,
+    to_numpy,
+)
 from .._base.options import Options, lse_shape
 from .._base.threads import OWN_THREADS
 from .._masks import Mask
@@ -14,20 +22,12 @@ from .plan import Plan, lower_argument
 
 
 def attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Mask | Plan | None,
-    bias: Array | None,
-    sinks: Array | None,
-    options: Options,
-    seed: int | None,
-    return_lse: bool,
+    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | None, return_lse: bool
 ) -> Array:
-    q, k, v = _input(q, "q"), _input(k, "k"), _input(v, "v")
-    inputs = describe_inputs((q, k, v, bias, sinks))
+    q, k, v = map(_input, inputs, "qkv")
+    described = describe_inputs((q, k, v, inputs[3], inputs[4]))
     if q.size + v.size > LARGE:
-        _core.check(inputs, options)
+        _core.check(described, options)
     if seed is None:
         seed = secrets.randbits(64) if options.dropout > 0 else 0
     native, _held = lower_argument(mask, q)
@@ -35,7 +35,7 @@ def attend(
     sum_type = np.float64 if q.dtype == np.float64 else np.float32
     lse = np.empty(lse_shape(q.shape, options.layout), sum_type) if return_lse else None
     outputs = (describe(out, "out"), describe_optional(lse, "lse"), None)
-    _core.forward(inputs, native, options, seed, OWN_THREADS, outputs)
+    _core.forward(described, native, options, seed, OWN_THREADS, outputs)
     return (out, lse) if return_lse else out
 
 

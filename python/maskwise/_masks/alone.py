@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import _core
 from .._base.arrays import Array, describe
-from .._base.options import read_integer
+from .._base.options import Shape, read_count
 from .._base.threads import OWN_THREADS
 from .expression import Expression, arrays_of
 from .lowering import lower
@@ -18,26 +18,20 @@ def plan_alone(
     batch: int | None,
     heads: int | None,
     caller: str,
-) -> tuple[_core.Plan, tuple[int, int, int, int]]:
+) -> tuple[_core.Plan, Shape]:
     """Returns the plan and its shape. Missing sizes are the least that the mask allows."""
-    lengths = _size(query_length, "query_length", caller), _size(key_length, "key_length", caller)
+    queries = read_count(query_length, f"{caller}: query_length")
+    keys = read_count(key_length, f"{caller}: key_length")
     native, _held = lower(mask, None)
-    implied = _core.smallest_shape(native, *lengths)
+    implied = _core.smallest_shape(native, queries, keys)
     sizes = []
     for axis, (given, argument) in enumerate(((batch, "batch"), (heads, "heads"))):
         if given is None and implied[axis] == 1:
             for predicate in filter(callable, arrays_of(mask)):
                 _refuse_if_read(predicate, axis, argument, caller)
-        sizes.append(implied[axis] if given is None else _size(given, argument, caller))
-    shape = (sizes[0], sizes[1], *lengths)
+        sizes.append(implied[axis] if given is None else read_count(given, f"{caller}: {argument}"))
+    shape = (sizes[0], sizes[1], queries, keys)
     return _core.plan(native, shape, OWN_THREADS), shape
-
-
-def _size(value: int, argument: str, caller: str) -> int:
-    size = read_integer(value, f"{caller}: {argument}")
-    if not 0 <= size < 2**63:
-        raise ValueError(f"{caller}: {argument} is {size}; expected a size, 0 or more.")
-    return size
 
 
 def _refuse_if_read(predicate: Array, axis: int, argument: str, caller: str) -> None:

@@ -1,13 +1,13 @@
 """Turns an expression into the compiled library's own mask, for one call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from .. import _core
-from .._base.arrays import Array, Descriptor, describe, describe_on_host
-from .expression import KINDS, Expression, Nodes, is_opaque
+from .._base.arrays import Array, Descriptor, describe, describe_blank, describe_on_host
+from .expression import KINDS, Expression, Nodes, is_opaque, nodes_with_arrays
 from .predicates import evaluator_for, find_evaluator
 from .sparse import with_entries
 
@@ -33,6 +33,25 @@ def lower(mask: Expression, like: Array | None) -> tuple[_core.Mask, object]:
                 held.append(_lower_predicate(array, like))
             else:
                 held.append(None if array is None else describe_on_host(array, "mask"))
+    return _core.mask(mask._nodes, held), held
+
+
+def lower_stand_in(
+    mask: Expression, is_at_hand: Callable[[Array], bool]
+) -> tuple[_core.Mask, object]:
+    """It has the mask's shapes, and those of its indices that are at hand. It asks no predicate."""
+    mask = with_entries(mask)
+    held: list[Descriptor | _core.Mask | None] = []
+    for node, arrays in nodes_with_arrays(mask):
+        kind = KINDS[node.name]
+        is_read = node.name != "dense" and all(map(is_at_hand, arrays))
+        for array in arrays:
+            if array is None or callable(array):
+                held.append(None if array is None else _core.Mask())
+            elif is_read:
+                held.append(describe_on_host(array, "mask"))
+            else:
+                held.append(describe_blank(array, "mask", kind.blank))
     return _core.mask(mask._nodes, held), held
 
 

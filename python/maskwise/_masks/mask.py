@@ -33,6 +33,7 @@ class Mask(Expression):
     """
 
     __slots__ = ()
+    __module__ = "maskwise._masks"  # As in 0.1.0's pickles, for torch.load's list of safe names.
     __array_ufunc__ = None  # Makes `array & mask` come here.
 
     def to_dense(

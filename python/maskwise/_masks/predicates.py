@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from .._base.arrays import Array, is_jax, is_tensor
+from .._base.arrays import Array, is_tensor
 
 Predicate: TypeAlias = Callable[[Any, Any, Any, Any], Any]
 
@@ -47,14 +47,7 @@ def find_evaluator(predicate: Predicate) -> Evaluator:
 def with_numpy(predicate: Predicate, indices: Sequence[Array], listed: bool = False) -> Array:
     indices = [axis.reshape(1, 1, 1, -1) for axis in indices] if listed else np.ix_(*indices)
     shape = np.broadcast(*indices).shape
-    answer = _call(predicate, indices)
-    if not (
-        is_tensor(answer) or is_jax(answer) or isinstance(answer, np.ndarray | np.generic | bool)
-    ):
-        raise not_boolean(_kind(answer))
-    answer = np.asarray(answer)
-    if answer.dtype != np.bool_:
-        raise not_boolean(f"an array of {answer.dtype}")
+    answer = np.asarray(_boolean(_call(predicate, indices)))
     if answer.ndim not in (0, 4) or any(
         size not in (1, wanted) for size, wanted in zip(answer.shape, shape, strict=False)
     ):
@@ -76,16 +69,7 @@ def with_tensors(
         answer = _call(predicate, pair)
         if isinstance(answer, bool | np.bool_):
             return torch.tensor(bool(answer), device="cpu")
-        if not is_tensor(answer):
-            raise not_boolean(_kind(answer))
-        if answer.dtype != torch.bool:
-            raise not_boolean(f"a tensor of {answer.dtype}")
-        if answer.dim() > 0:
-            raise ValueError(
-                f"predicate: fn returned shape {tuple(answer.shape)} for one pair. Expected one "
-                f"answer, from elementwise operations {USAGE}."
-            )
-        return answer
+        return one_boolean(answer, torch.Tensor)
 
     mapped = torch.vmap(for_one_pair) if listed else for_one_pair
     for axis in () if listed else reversed(range(4)):
@@ -111,12 +95,23 @@ def _call(predicate: Predicate, indices: Sequence[Array]) -> Any:
         ) from error
 
 
-def _kind(answer: object) -> str:
-    return "None" if answer is None else f"a {type(answer).__name__}"
+def one_boolean(answer: Array, kinds: Any) -> Array:
+    if np.ndim(_boolean(answer, isinstance(answer, kinds))) > 0:
+        raise ValueError(
+            f"predicate: fn returned shape {tuple(answer.shape)} for one pair. Expected one "
+            f"answer, from elementwise operations {USAGE}."
+        )
+    return answer
 
 
-def not_boolean(what: str) -> TypeError:
-    return TypeError(
+def _boolean(answer: Array, is_usable: bool = True) -> Array:
+    if not (is_usable and (hasattr(answer, "dtype") or isinstance(answer, bool))):
+        what = "None" if answer is None else f"a {type(answer).__name__}"
+    elif (dtype := str(getattr(answer, "dtype", "bool"))) not in ("bool", "torch.bool"):
+        what = f"{'a tensor' if is_tensor(answer) else 'an array'} of {dtype}"
+    else:
+        return answer
+    raise TypeError(
         f"predicate: fn returned {what}; expected booleans. Return a comparison, {USAGE}. "
         "Numbers to add to the scores go in bias."
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _core
 from .._base.arrays import Array
-from .._base.options import read_integer, row_shape
+from .._base.options import read_count, read_integer, row_shape
 from .._calls.plan import Plan
 from .._masks import Mask
 from ..torch._mode import outside_graphs
@@ -32,7 +32,7 @@ from ._indices import Indices
 from ._placement import place
 from ._report import Report, make_report
 from ._schedule import Schedule
-from ._whole import plan_whole, read_count
+from ._whole import plan_whole
 
 
 class ContextParallel:

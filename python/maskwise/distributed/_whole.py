@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import _core
 from .._base.arrays import Array
-from .._base.options import read_integer
+from .._base.options import read_count
 from .._calls.plan import Plan, refuse_gradients
 from .._masks import Mask, as_mask, map_arrays, window
 from .._masks.alone import plan_alone
@@ -34,7 +34,7 @@ class Whole:
 def plan_whole(
     mask: Mask | Plan | Array | None, length: int, batch: int | None, heads: int | None
 ) -> Whole:
-    length = read_count(length, "ContextParallel: length", 0)
+    length = read_count(length, "ContextParallel: length")
     if isinstance(mask, Plan):
         planned = mask._shape
         wanted = (batch or planned[0], heads or planned[1], length, length)
@@ -47,10 +47,3 @@ def plan_whole(
     on_host = map_arrays(mask, lambda x: x.cpu() if isinstance(x, Tensor) else x)
     plan, shape = plan_alone(on_host, length, length, batch, heads, "ContextParallel")
     return Whole(plan, length, shape[0], (batch, heads))
-
-
-def read_count(value: object, argument: str, least: int) -> int:
-    count = read_integer(value, argument)
-    if count < least:
-        raise ValueError(f"{argument} is {count}; expected {least} or more.")
-    return count

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._base.arrays import is_tensor, is_tracer, to_numpy
+from .._base.arrays import Inputs, is_tensor, is_tracer, to_numpy
 from .._base.options import LAYOUTS, Options, read_seed, scores_shape
 from .._calls.checks import check_inputs
 from .._calls.plan import Plan
@@ -19,28 +19,15 @@ from ._passes import Call, Operands
 
 
 def attend(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Mask | Plan | None,
-    bias: Any,
-    sinks: Any,
-    options: Options,
-    seed: Any,
-    return_lse: bool,
+    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: Any, return_lse: bool
 ) -> Any:
-    operands = gather((q, k, v, bias, sinks), mask, options, seed)
-    return run(Call(options, return_lse), operands)
+    return run(Call(options, return_lse), gather(inputs, mask, options, seed))
 
 
 def gather(
-    inputs: tuple[Any, ...],
-    mask: Mask | Plan | None,
-    options: Options,
-    seed: Any,
-    shares_dropout: bool = False,
+    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: Any, shared: bool = False
 ) -> Operands:
-    """With `shares_dropout`, all batch rows and heads drop the same pairs."""
+    """With `shared`, all batch rows and heads drop the same pairs."""
     q, k, v, bias, sinks = inputs
     q, k, v = as_array(q, "q"), as_array(k, "k"), as_array(v, "v")
     bias = None if bias is None else as_array(bias, "bias")
@@ -56,7 +43,7 @@ def gather(
                 f"dropout is {options.dropout} and seed is None, but JAX has no generator to draw "
                 "from. Pass a key, such as jax.random.key(0)."
             )
-        ids = np.zeros if shares_dropout else np.arange
+        ids = np.zeros if shared else np.arange
         dropping = words, ids(shape[0], dtype=np.int32), ids(shape[1], dtype=np.int32)
     return Operands(q, k, v, bias, sinks, *dropping, mask)
 

@@ -1,6 +1,7 @@
 """Evaluates a predicate inside the traced program, a strip of queries at a time, into bits."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from .._base.options import Shape
-from .._masks.predicates import USAGE, Predicate, not_boolean
+from .._masks.predicates import USAGE, Predicate, one_boolean
 
 STRIP_PAIRS = 2**20
 
@@ -36,9 +37,7 @@ def evaluate(predicate: Predicate, shape: Shape) -> Predicate:
     if getattr(predicate, "func", None) is _look_up:
         return predicate
 
-    def for_one_pair(*pair: Array) -> Array:
-        return _ask(predicate, pair)
-
+    for_one_pair = partial(_ask, predicate)
     program = jax.make_jaxpr(for_one_pair)(*[jnp.int32(0)] * 4).jaxpr
     read = {id(variable) for equation in program.eqns for variable in equation.invars}
     sizes = [n if id(x) in read else 1 for x, n in zip(program.invars, shape, strict=True)]
@@ -46,7 +45,7 @@ def evaluate(predicate: Predicate, shape: Shape) -> Predicate:
     if 0 in shape:
         return Partial(_look_up, jnp.zeros((1, 1, 1, math.ceil(keys / 8)), jnp.uint8))
 
-    mapped = for_one_pair
+    mapped: Any = for_one_pair
     for axis in (3, 1, 0):
         mapped = jax.vmap(mapped, tuple(0 if other == axis else None for other in range(4)))
 
@@ -63,7 +62,7 @@ def _indices(count: int) -> Array:
     return jnp.arange(count, dtype=jnp.int32)
 
 
-def _ask(predicate: Predicate, pair: tuple[Array, ...]) -> Array:
+def _ask(predicate: Predicate, *pair: Array) -> Array:
     try:
         answer = predicate(*pair)
     except jax.errors.TracerBoolConversionError as error:
@@ -76,14 +75,4 @@ def _ask(predicate: Predicate, pair: tuple[Array, ...]) -> Array:
             "predicate: fn hands its indices to NumPy, but they are JAX arrays, as the inputs are. "
             "Make the tables that it reads JAX arrays too, with jnp.asarray()."
         ) from error
-    if not isinstance(answer, Array | np.ndarray | np.generic | bool):
-        raise not_boolean(f"a {type(answer).__name__}")
-    array = jnp.asarray(answer)
-    if array.dtype != jnp.bool_:
-        raise not_boolean(f"an array of {array.dtype}")
-    if array.ndim > 0:
-        raise ValueError(
-            f"predicate: fn returned shape {array.shape} for one pair. Expected one answer, from "
-            f"elementwise operations {USAGE}."
-        )
-    return array
+    return jnp.asarray(one_boolean(answer, Array | np.ndarray | np.generic | bool))

@@ -17,17 +17,25 @@ Split: TypeAlias = dict[str, tuple[str, ...]]
 
 
 def partitioned(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
-    """Mesh axes of type Auto are split by the compiler; Explicit ones are handed to it."""
+    """Splits the call itself where the operands' types tell how, and otherwise has XLA ask.
+
+    That needs a callback, which the persistent cache and jax.export can't store.
+    """
     types = [jax.typeof(x) for x in operands]
     mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.explicit_axes), None)
     # Inside shard_map, JAX can't tell a partitioner about the mesh axes that are left.
     is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
     call: Callable[..., list[Array]] = partial(launch if is_manual else _by_compiler, kernel)
-    if mesh is not None:
-        split = _choose_split(kernel, mesh, types)
-        shardings = _shardings(mesh, split, kernel.result_axes)
-        call = jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=shardings)
-    return call(*operands)
+    if mesh is None:
+        return call(*operands)
+    _, on_one_device, results, wanted = _partition(kernel, mesh, types, None)
+    if mesh.explicit_axes != mesh.axis_names:
+        return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=results)(
+            *operands
+        )
+    specs = [x.spec for x in results]
+    call = jax.shard_map(on_one_device, mesh=mesh, out_specs=specs, check_vma=False)
+    return call(*jax.sharding.reshard(tuple(operands), wanted))
 
 
 def _factor(letter: str) -> str | None:
@@ -71,13 +79,10 @@ def _partition(kernel: Kernel, mesh: Any, operands: Sequence[Any], _results: Any
                 results[index] = jax.lax.psum(results[index], tuple(shared))
         return results
 
-    result_shardings = _shardings(mesh, split, kernel.result_axes)
-    return (
-        mesh,
-        on_one_device,
-        result_shardings,
-        tuple(_shardings(mesh, split, kernel.operand_axes)),
+    results, wanted = (
+        _shardings(mesh, split, x) for x in (kernel.result_axes, kernel.operand_axes)
     )
+    return mesh, on_one_device, results, tuple(wanted)
 
 
 def _rule(kernel: Kernel, *_mesh_and_types: Any) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base import torch_private
-from .._base.arrays import Array, to_numpy
+from .._base.arrays import Array, Inputs, to_numpy
 from .._base.options import LAYOUTS, Options, scores_shape
 from .._calls.checks import check_inputs, check_mask
 from .._calls.plan import Plan, check_shape
@@ -14,20 +14,12 @@ from .._masks import Mask, arrays_of
 from .._masks.expression import is_opaque
 from . import _eager, _ops, _planning
 from ._mode import PLAIN_TYPES, is_eager
-from ._native import Inputs
 
 
 def attend(
-    q: Tensor,
-    k: Array,
-    v: Array,
-    mask: Mask | Plan | None,
-    bias: Array | None,
-    sinks: Array | None,
-    options: Options,
-    seed: int | None,
-    return_lse: bool,
+    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | None, return_lse: bool
 ) -> Any:
+    q, k, v, bias, sinks = inputs
     # The usual call, with the fewest questions asked.
     if (
         type(q) is type(k) is type(v) is Tensor
@@ -36,7 +28,7 @@ def attend(
         and is_eager()
         and not (q.is_meta or torch_private.is_any_autocast_enabled())
     ):
-        return _eager.attend((q, k, v, None, None), mask, options, seed, return_lse)
+        return _eager.attend(inputs, mask, options, seed, return_lse)
     if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(
             f"q is a PyTorch tensor, but k is a {type(k).__name__} and v a {type(v).__name__}; "

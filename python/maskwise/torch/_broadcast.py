@@ -57,7 +57,7 @@ def _attend(
     if array is not None:
         leaf = dense(array)
         mask = leaf if mask is None else mask & leaf
-    return attend(q, k, v, mask, None, None, options, None, False)  # type: ignore[no-any-return]
+    return attend((q, k, v, None, None), mask, options, None, False)  # type: ignore[no-any-return]
 
 
 def _attend_batches(

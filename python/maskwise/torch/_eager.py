@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base import torch_private
+from .._base.arrays import Inputs
 from .._base.options import LAYOUTS, Options, scores_shape
 from .._calls.plan import Plan, lower_argument, make_plan
 from .._masks import Mask, arrays_of
@@ -17,17 +18,12 @@ from ._mode import is_eager
 
 
 def attend(
-    inputs: _native.Inputs,
-    mask: Mask | Plan | None,
-    options: Options,
-    given_seed: int | None,
-    return_lse: bool,
+    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: Any, return_lse: bool
 ) -> Any:
-    seed: int | Tensor = 0
-    if given_seed is not None:
-        seed = given_seed % 2**64
-    elif options.dropout > 0:
-        seed = _ops.draw_seed(inputs[0].device)
+    if seed is not None:
+        seed %= 2**64
+    else:
+        seed = _ops.draw_seed(inputs[0].device) if options.dropout > 0 else 0
     if torch.is_grad_enabled():
         if isinstance(mask, Mask) and needs_gradient(mask):
             mask, bias = move_to_bias(mask, inputs[3])
@@ -42,16 +38,8 @@ def attend(
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        bias: Tensor | None,
-        sinks: Tensor | None,
-        settings: tuple[Mask | Plan | None, Options, int | Tensor, bool],
-    ) -> Any:
-        mask, ctx.options, ctx.seed, return_lse = settings
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        q, k, v, bias, sinks, (mask, ctx.options, ctx.seed, return_lse) = arguments
         inputs = (q, k, v, bias, sinks)
         # Backward reads float masks where they lie. Those whose changes nothing counts are copied.
         ctx.versions = ()
@@ -84,8 +72,7 @@ class _Attention(torch.autograd.Function):
                 )
         if out_gradient is None:
             out_gradient = out.new_zeros(()).expand_as(out)
-        for_bias, for_sinks = ctx.needs_input_grad[3:5]
-        upstream = (out, statistics, out_gradient, lse_gradient, for_bias, for_sinks)
+        upstream = (out, statistics, out_gradient, lse_gradient, *ctx.needs_input_grad[3:5])
         is_plain = _is_plain(out_gradient) and (lse_gradient is None or _is_plain(lse_gradient))
         if is_plain and is_eager() and not torch.is_grad_enabled():
             return *_native.backward(inputs, ctx.plan, ctx.options, ctx.seed, *upstream), None

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import maskwise as mw
 
@@ -160,3 +161,59 @@ def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv("MASKWISE_ISA", "avx3")
     with pytest.raises(ValueError, match=r"MASKWISE_ISA.*avx3.*scalar"):
         mw.attention(**inputs())
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    ("q_shape", "v_shape"),
+    [
+        ((1, 1, 2**30 + 1, 4096), (1, 1, 2**30 + 1, 4096)),
+        ((2**16, 2**16, 2, 4096), (1, 1, 2, 4096)),
+        ((1, 1, 2**10, 1), (1, 1, 1, 2**40)),
+    ],
+    ids=["tokens", "rows", "head size"],
+)
+def test_a_size_past_a_limit_is_refused_before_the_result_is_allocated(framework, q_shape, v_shape):
+    """No machine has the memory for these results."""
+    expand = np.broadcast_to if framework == "numpy" else torch.broadcast_to
+    one = ones() if framework == "numpy" else torch.ones(())
+    q, k, v = (expand(one, x) for x in (q_shape, (*v_shape[:3], q_shape[3]), v_shape))
+    with pytest.raises(ValueError, match="past the limit"):
+        mw.attention(q, k, v, return_lse=True)
+
+
+WITHOUT_VALUES = {
+    "head sizes": lambda new: {"k": new(B, H, LK, D + 1)},
+    "tokens": lambda new: {"v": new(B, H, LK + 1, D)},
+    "heads": lambda new: {"k": new(B, 3, LK, D), "v": new(B, 3, LK, D)},
+    "dtypes": lambda new: {"v": new(B, H, LK, D).half()},
+    "bias": lambda new: {"bias": new(LQ, LQ)},
+    "sinks": lambda new: {"sinks": new(H + 1)},
+    "dropout": lambda new: {"dropout": 1.5},
+    "array": lambda new: {"mask": new(LK, LK) > 0},
+    "ids": lambda new: {"mask": mw.documents(new(LQ + 1).long())},
+    "listed lengths": lambda new: {"mask": mw.padding([1, LK + 1])},
+}
+
+
+@pytest.mark.parametrize("context", [lambda: torch.device("meta"), FakeTensorMode])
+@pytest.mark.parametrize("name", WITHOUT_VALUES)
+def test_tensors_without_values_get_the_errors_of_real_ones(name, context):
+    def error():
+        arguments = inputs(lambda x: torch.ones(x.shape)) | WITHOUT_VALUES[name](torch.ones)
+        with pytest.raises(ValueError, match=r"\d") as caught:
+            mw.attention(**arguments)
+        return str(caught.value)
+
+    wanted = error()
+    with context():
+        assert error() == wanted
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+def test_indices_without_values_are_taken_to_be_in_range(dtype):
+    x, indices = (
+        torch.ones(B, H, LQ, D, device="meta"),
+        torch.ones(LQ, 2, dtype=dtype, device="meta"),
+    )
+    assert mw.attention(x, x, x, mw.select(indices)).shape == x.shape

@@ -90,6 +90,26 @@ def test_calls_after_a_fork(framework, monkeypatch):
     assert run_script(setup, WORK[framework], forks) == "True True"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system can't fork.")
+def test_a_child_that_is_the_first_to_import_maskwise():
+    script = """
+        import os, signal, torch
+
+        torch.set_num_threads(2)
+        x = torch.randn(1, 4, 300, 16)
+        wanted = torch.nn.functional.scaled_dot_product_attention(x, x, x).numpy()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            import maskwise as mw
+
+            os._exit(int(abs(mw.attention(x, x, x).numpy() - wanted).max() > 1e-4))
+        from maskwise._base.threads import torch_threads
+
+        print(os.waitpid(child, 0)[1], torch_threads()[1] != 0)  # The parent keeps PyTorch's pool.
+    """
+    assert run_script(script) == "0 True"
+
+
 @pytest.mark.cpu
 @pytest.mark.usefixtures("isa")
 def test_the_callers_denormals_survive_a_call():

@@ -80,6 +80,12 @@ def test_a_predicate_may_read_traced_tables():
     np.testing.assert_array_equal(mw.plan(same(ids), q, k).to_dense(), wanted)
 
 
+def test_the_plan_of_a_predicate_is_an_argument_of_jit():
+    x = arrays((2, 2, 12, 8))[0]
+    plan = mw.plan(mw.predicate(lambda b, h, i, j: j <= i), x, x)
+    assert_close(jax.jit(mw.attention)(x, x, x, plan), mw.attention(x, x, x, mw.causal()))
+
+
 def test_a_long_narrow_window_holds_no_square():
     x = jax.ShapeDtypeStruct((93_600, 1, 4), jnp.float32)
     mask = mw.ragged([0, 50_000, 93_600]) & mw.window(8, 0)

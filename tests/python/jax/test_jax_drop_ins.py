@@ -180,3 +180,19 @@ def test_an_unusable_gpu_goes_back_to_jax_nn_with_one_warning(monkeypatch):
     assert "maskwise_forward" not in lowered("cuda", mask)
     assert "maskwise_forward" in lowered("cpu", mask)
     assert "maskwise_forward" in lowered("cuda", mw.causal())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("name", ["jax.nn", "residual", "flax", "maskwise"])
+def test_rows_that_see_nothing_pass_the_debugging_checks(name, wrap):
+    lengths = {"query_seq_lengths": QUERY_LENGTHS, "key_value_seq_lengths": KEY_LENGTHS}
+    attend = {
+        "jax.nn": partial(dot_product_attention, **lengths),
+        "residual": partial(dot_product_attention, mask=HOLES, return_residual=True),
+        "flax": partial(flax_attention, mask=HOLES),
+        "maskwise": partial(mw.attention, mask=HOLES, layout="bshd"),
+    }[name]
+    inputs = arrays((2, 9, 2, 4), (2, 13, 2, 4), (2, 13, 2, 4))
+    with jax.debug_infs(True), jax.debug_nans(True):
+        got = wrap(attend)(*inputs), wrap(with_gradients(attend))(*inputs)
+    assert_close(got, (attend(*inputs), with_gradients(attend)(*inputs)))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -146,3 +147,55 @@ def test_sharding_that_the_arguments_do_not_have(inside):
     )
     assert_close(compiled(*inputs()), packed(*inputs())[0])
     assert not MOVES.search(compiled.as_text())
+
+
+def sharded_layer(kind):
+    """With its arguments."""
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType[kind.split()[0]],) * 2)
+    specs = (BOTH, BOTH, BOTH, P("data"))
+
+    def layer(q, k, v, ids):
+        return packed(q, k, v, ids, dropout=0.0)[0]
+
+    if "shard_map" in kind:
+        layer = jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=BOTH)
+    return layer, jax.device_put(inputs(), [NamedSharding(mesh, spec) for spec in specs])
+
+
+@pytest.mark.parametrize("kind", ["Explicit", "Auto with shard_map"])
+def test_a_sharded_program_is_exported(kind):
+    layer, placed = sharded_layer(kind)
+    allowed = map(
+        jax.export.DisabledSafetyCheck.custom_call, ("maskwise_forward", "maskwise_backward")
+    )
+    both = jax.jit(lambda *x: jax.value_and_grad(lambda *x: (layer(*x) ** 2).sum())(*x))
+    exported = jax.export.export(both, disabled_checks=list(allowed))(*placed)
+    wanted = jax.value_and_grad(lambda *x: (packed(*x, dropout=0.0)[0] ** 2).sum())(*inputs())
+    assert_close(exported.call(*placed), wanted, 1e-3)
+
+
+@pytest.fixture
+def persistent_cache(tmp_path):
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_remove_custom_partitioning_ptr_from_cache_key": False,
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+    for values in (settings, before):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        if values is settings:
+            yield tmp_path
+
+
+@pytest.mark.parametrize("kind", ["Explicit", "Auto with shard_map", "Auto with the setting"])
+def test_a_sharded_program_is_found_in_the_persistent_cache(kind, persistent_cache):
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", "setting" in kind)
+    programs = []  # While one lives, no other has its callback's address.
+    for _ in range(2):
+        layer, placed = sharded_layer(kind)
+        programs.append(jax.jit(layer).lower(*placed).compile())
+        assert_close(programs[-1](*placed), packed(*inputs(), dropout=0.0)[0])
+    assert len(list(persistent_cache.glob("jit_layer-*"))) == 1

@@ -45,6 +45,11 @@ def test_a_pickled_mask_gives_its_results_and_pickles_again(name):
         np.testing.assert_allclose(out, RESULTS[name], rtol=0, atol=1e-12)
 
 
+def test_torchs_list_of_safe_names_admits_a_stored_mask():
+    assert f"{mw.Mask.__module__}.{mw.Mask.__qualname__}" == "maskwise._masks.Mask"
+    assert b"maskwise._masks\x94\x8c\x04Mask" in PICKLES["causal"]
+
+
 def test_a_pickled_mask_type():
     assert pickle.loads(PICKLES["MaskType"]) is mw.MaskType.PADDING_CAUSAL
 

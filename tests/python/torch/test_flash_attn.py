@@ -18,7 +18,7 @@ from maskwise.flash_attn import flash_attn_func, flash_attn_varlen_func
 from oracle import Oracle
 from processes import run_script
 
-SIDES = st.just(-1) | st.integers(0, 12) | st.integers(0, 200)
+SIDES = st.integers(-3, -1) | st.integers(0, 12) | st.integers(0, 200)
 OPTIONS = st.fixed_dictionaries(
     {
         "softmax_scale": st.sampled_from([None, 0.5]),
@@ -34,7 +34,7 @@ LENGTHS = st.integers(0, 20) | st.integers(0, 150)
 def added(queries, keys, slopes, options):
     """[H, Lq, Lk] to add to the scores of one sequence."""
     distance = np.arange(keys) - (np.arange(queries)[:, None] + keys - queries)
-    left, right = (math.inf if side == -1 else side for side in options["window_size"])
+    left, right = (math.inf if side < 0 else side for side in options["window_size"])
     shown = (-left <= distance) & (distance <= (0 if options["causal"] else right))
     return np.where(shown, -slopes.double().numpy()[:, None, None] * abs(distance), -math.inf)
 
