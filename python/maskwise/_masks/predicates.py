@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -74,8 +74,27 @@ def with_tensors(
     mapped = torch.vmap(for_one_pair) if listed else for_one_pair
     for axis in () if listed else reversed(range(4)):
         mapped = torch.vmap(mapped, tuple(0 if other == axis else None for other in range(4)))
-    with torch.no_grad():
+    with torch.no_grad(), _gathering(torch)():
         return mapped(*(torch.from_numpy(axis).to(device) for axis in indices))
+
+
+@cache
+def _gathering(torch: Any) -> Any:
+    """A mode for ``table[i]``, where PyTorch 2.10 asks a mapped scalar for its one number."""
+
+    def is_integer(index: Any) -> bool:
+        return type(index) is int or (
+            is_tensor(index) and index.dtype in (torch.int32, torch.int64)
+        )
+
+    def run(_mode: Any, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__getitem__:
+            index = args[1] if type(args[1]) is tuple else args[1:]
+            if any(map(is_tensor, index)) and all(map(is_integer, index)):
+                return torch.ops.aten.index(args[0], list(map(torch.as_tensor, index)))
+        return function(*args, **kwargs or {})
+
+    return type("Gathering", (torch.overrides.TorchFunctionMode,), {"__torch_function__": run})
 
 
 def _call(predicate: Predicate, indices: Sequence[Array]) -> Any:

@@ -29,13 +29,13 @@ def partitioned(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
     if mesh is None:
         return call(*operands)
     _, on_one_device, results, wanted = _partition(kernel, mesh, types, None)
-    if mesh.explicit_axes != mesh.axis_names:
-        return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=results)(
-            *operands
-        )
-    specs = [x.spec for x in results]
-    call = jax.shard_map(on_one_device, mesh=mesh, out_specs=specs, check_vma=False)
-    return call(*jax.sharding.reshard(tuple(operands), wanted))
+    if mesh.explicit_axes == mesh.axis_names:
+        specs = [x.spec for x in results]
+        call = jax.shard_map(on_one_device, mesh=mesh, out_specs=specs, check_vma=False)
+        operands = jax.sharding.reshard(tuple(operands), wanted)
+    else:
+        call = jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=results)
+    return list(call(*operands))
 
 
 def _factor(letter: str) -> str | None:

@@ -72,7 +72,8 @@ class _Attention(torch.autograd.Function):
                 )
         if out_gradient is None:
             out_gradient = out.new_zeros(()).expand_as(out)
-        upstream = (out, statistics, out_gradient, lse_gradient, *ctx.needs_input_grad[3:5])
+        for_bias, for_sinks = ctx.needs_input_grad[3:5]
+        upstream = (out, statistics, out_gradient, lse_gradient, for_bias, for_sinks)
         is_plain = _is_plain(out_gradient) and (lse_gradient is None or _is_plain(lse_gradient))
         if is_plain and is_eager() and not torch.is_grad_enabled():
             return *_native.backward(inputs, ctx.plan, ctx.options, ctx.seed, *upstream), None

@@ -133,6 +133,11 @@ def test_a_predicate_of_sharded_inputs(mesh):
     run_sharded(attend, mesh, [jnp.asarray(inputs()[0])], [BOTH])
 
 
+def test_a_mesh_with_axes_of_both_types():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit, AxisType.Auto))
+    assert not MOVES.search(run_sharded(packed, mesh, inputs(), [BOTH] * 3 + [P("data")])[1])
+
+
 @pytest.mark.parametrize("inside", [True, False], ids=["constraint", "out_shardings"])
 def test_sharding_that_the_arguments_do_not_have(inside):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
