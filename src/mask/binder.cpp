@@ -213,7 +213,7 @@ class Binder {
   }
 
   void add_scanned(ScannedArray scanned) {
-    add(table_term(std::exchange(scanned.rows, {})));
+    add(table_term(std::move(scanned.rows)));
     if (!context().negated && std::ranges::any_of(scanned.levels, &Levels::nonzero_above)) {
       nested_floats_.push_back(std::move(scanned));
     }

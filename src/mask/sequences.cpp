@@ -20,7 +20,10 @@ Index renumber(Labels& labels) {
   Ticker ticker;
   for (const auto* side : {&labels.queries, &labels.keys}) {
     const Index before = std::ssize(names);
-    for (const Piece& piece : *side) names.push_back(piece.label);
+    for (const Piece& piece : *side) {
+      names.push_back(piece.label);
+      ticker.tick();
+    }
     const auto middle = names.begin() + before;
     if (!std::is_sorted(middle, names.end())) std::sort(middle, names.end(), ticker.less());
     std::ranges::inplace_merge(names, middle);
@@ -103,6 +106,7 @@ void Sequences::load(Index batch) {
   for (Key piece = 0; piece < std::ssize(key_pieces_); ++piece) {
     Sequence& sequence = sequences_[key_pieces_[piece].sequence];
     if (sequence.pieces++ == 0) sequence.first_piece = piece;
+    ticker.tick();
   }
   loaded_batch_ = batch;
   cursor_ = 0;

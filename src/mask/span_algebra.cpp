@@ -27,7 +27,7 @@ bool SpanAlgebra::is_shared(SetId set) {
 /// of the set. Returns false for other sets.
 bool SpanAlgebra::emit_around(Range keys, SetId holes, SetId set) {
   constexpr Index kWordsForAHole = 8;  // More than its two spans take.
-  if (holes >= 0 || set == kSolid) return false;
+  if (holes > 0) return false;
   const Index most = sets_.stored_words(set) / kWordsForAHole;
   if (sets_.stored_words(holes) >= most || is_shared(holes)) return false;
   listed_.clear();
@@ -55,7 +55,9 @@ void SpanAlgebra::intersect(std::vector<Span>& row, Spans other) {
     const Range keys = overlap(row[i].keys(), other[j].keys());
     const SetId a = row[i].set;
     const SetId b = other[j].set;
-    if (!keys.empty() && !emit_around(keys, a, b) && !emit_around(keys, b, a)) {
+    if (a == kSolid || b == kSolid) {
+      if (!keys.empty()) emit(make_span(keys, a == kSolid ? b : a));
+    } else if (!keys.empty() && !emit_around(keys, a, b) && !emit_around(keys, b, a)) {
       emit(make_span(keys, intersection(a, b)));
     }
     ++(row[i].end < other[j].end ? i : j);
@@ -64,6 +66,13 @@ void SpanAlgebra::intersect(std::vector<Span>& row, Spans other) {
 }
 
 void SpanAlgebra::unite(std::vector<Span>& row, std::vector<Span>& other) {
+  if (other.empty()) return;
+  if (row.size() == 1 && other.size() == 1 && row[0].set == kSolid && other[0].set == kSolid) {
+    if (other[0].begin < row[0].begin) std::swap(row[0], other[0]);
+    if (row[0].end < other[0].begin) row.push_back(other[0]);
+    row.back().end = std::max(row.back().end, other[0].end);
+    return;
+  }
   complement(row);
   complement(other);
   intersect(row, other);
@@ -93,8 +102,7 @@ void SpanAlgebra::tighten(std::vector<Span>& row) {
 }
 
 SetId SpanAlgebra::intersection(SetId a, SetId b) {
-  if (a == kSolid || a == b) return b;
-  if (b == kSolid) return a;
+  if (a == b) return a;
   const std::uint64_t pair = (std::uint64_t{static_cast<Word>(a)} << 32U) | static_cast<Word>(b);
   const auto [entry, is_new] = intersections_.try_emplace(pair);
   if (is_new) entry->second = compute_intersection(a, b);

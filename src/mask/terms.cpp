@@ -130,11 +130,12 @@ TermPointer any_term(std::vector<TermPointer> operands, SpanAlgebra& algebra) {
 void Conjunction::add(TermPointer operand) {
   axes_ = axes_ | operand->axes();
   operands_.push_back(std::move(operand));
-  rows_ = nullptr;
 }
 
 const SharedRows& Conjunction::rows() {
-  if (rows_) return rows_;
+  const std::size_t added = operands_.size() - (rows_ ? 1 : 0);
+  if (rows_ && (added == 0 || (evaluated_ > kShortChain && added < evaluated_))) return rows_;
+  const std::size_t evaluated = evaluated_ + added;
   const TermPointer term = take_term();
   auto table = std::make_shared<RowTable>();
   table->shape = term->axes().grid(*shape_).shape;
@@ -149,12 +150,14 @@ const SharedRows& Conjunction::rows() {
     table->end_row();
   }
   add(table_term(table));
+  evaluated_ = evaluated;
   return rows_ = std::move(table);
 }
 
 TermPointer Conjunction::take_term() {
   axes_ = {};
   rows_ = nullptr;
+  evaluated_ = 0;
   if (operands_.empty()) return std::make_unique<EverythingTerm>(shape_->keys);
   return chain_term<false>(std::exchange(operands_, {}), *algebra_);
 }

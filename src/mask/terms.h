@@ -59,7 +59,8 @@ class Conjunction {
   bool empty() const { return operands_.empty(); }
   Axes axes() const { return axes_; }
 
-  /// Evaluates the operands, and keeps the result in their place. The shape must have pairs.
+  /// Evaluates the operands, and keeps the result in their place. In a long chain, that is done
+  /// only each time it has doubled, so the rows may show too much. The shape must have pairs.
   const SharedRows& rows();
   /// Leaves it empty.
   TermPointer take_term();
@@ -69,7 +70,8 @@ class Conjunction {
   SpanAlgebra* algebra_;
   std::vector<TermPointer> operands_;
   Axes axes_;
-  SharedRows rows_;  // Null unless it is the only operand.
+  SharedRows rows_;            // Null, or the first operand's.
+  std::size_t evaluated_ = 0;  // The operands that it stands for.
 };
 
 }  // namespace maskwise::detail

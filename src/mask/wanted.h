@@ -11,10 +11,9 @@ namespace maskwise::detail {
 inline constexpr Index kListedKeyCost = 8;
 
 /// Whether the array is so large that it pays to find out first what a grid of rows shows.
-constexpr bool is_worth_narrowing(const Tensor& array, const RowGrid& shown) {
-  constexpr Index kEntriesForARow = 128;  // As long to scan as a row takes to evaluate.
-  return array.shape[3] > kEntriesForARow && shown.rows() > 0 &&
-         array.elements() / kEntriesForARow > shown.rows();
+inline bool is_worth_narrowing(const Tensor& array, const RowGrid& shown) {
+  const Index entries = 1024 / size_of(array.dtype);  // As long to scan as a row is to evaluate.
+  return array.shape[3] > 128 && shown.rows() > 0 && array.elements() / entries > shown.rows();
 }
 
 struct WantedRow {

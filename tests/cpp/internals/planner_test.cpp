@@ -157,6 +157,23 @@ TEST_F(PlanningCost, ALongChainMakesOneSetForEachRow) {
   }
 }
 
+TEST_F(PlanningCost, ALongChainOfArraysIsNotEvaluatedAnewForEach) {
+  constexpr Index kQueries = 20;
+  constexpr Index kParts = 200;
+  std::vector<std::uint8_t> line(2 * kTokens);
+  line[kTokens] = 1;
+  Mask mask = causal(Align::kBottomRight);
+  for (Index part = 0; part < kParts; ++part) {
+    mask =
+        mask &
+        ~dense(
+            {&line[kTokens - (2 * part) - kQueries], DType::kBool, 2, {kQueries, kTokens}, {1, 1}});
+  }
+  // Each evaluation would add a hole to the spans of the one before.
+  EXPECT_LE(std::ssize(plan_of(mask, {}, {1, 1, kQueries, kTokens}).data().rows.spans),
+            12 * kQueries);
+}
+
 TEST_F(PlanningCost, RowsGoOnSharingALongSet) {
   std::vector<std::uint8_t> flags(kTokens);
   std::ranges::generate(flags, [&] { return random_.chance(0.5); });
