@@ -3,6 +3,8 @@
 
 #include <limits>
 
+#include "plan/float_entries.h"
+
 namespace maskwise::detail {
 namespace {
 
@@ -21,7 +23,7 @@ void add_entries(const Bias& entries, RowId row, std::span<const Key> keys,
                  std::vector<double>& sums) {
   const auto add = [&](const auto& value_at) {
     for (std::size_t index = 0; index < keys.size(); ++index) {
-      if (sums[index] != -kInfinity) sums[index] += value_at(keys[index]);
+      sums[index] = add_entry(sums[index], value_at(keys[index]));
     }
   };
   if (entries.values) {

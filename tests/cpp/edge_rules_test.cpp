@@ -82,6 +82,20 @@ TEST_P(EdgeRules, AnEntryHidesItsKeyFromExactly8192BelowTheLargest) {
   }
 }
 
+TEST_P(EdgeRules, MinusInfinityHidesANaNOfAnotherArray) {
+  Call call = make_call({.shape = {1, 1, 1, 5}, .head_size = 1});
+  // Key 3 is hidden by neither array alone, so the row's sums have to be worked out.
+  const std::array mask = {0.0, -kInfinity, kNaN, -5000.0, 0.0};
+  const std::array bias = {0.0, kNaN, -kInfinity, -5000.0, 0.0};
+  call.float_mask = Array(DType::kFloat32, {1, 1, 1, 5});
+  call.bias = Array(DType::kFloat32, {1, 1, 1, 5});
+  call.float_mask->fill([&](const Axes& at) { return mask[at[3]]; });
+  call.bias->fill([&](const Axes& at) { return bias[at[3]]; });
+  fill(call.q, 0);
+  call.v.fill([](const Axes& at) { return at[2]; });
+  expect_all_near(run(call).out, 2, 1e-6);
+}
+
 TEST_P(EdgeRules, NaNReachesOnlyTheRowsThatSeeIt) {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
     for (const auto input : {&Call::k, &Call::v}) {

@@ -98,8 +98,8 @@ class RowReader {
         with_float_type(entries.dtype, [&]<class Stored>(Stored) {
           MASKWISE_UNROLLED
           for (int turn = 0; turn < kLoadsInFlight; ++turn) {
-            if (is_shown[turn] && values[turn] != -kInfinity<T>)
-              values[turn] += convert<T>(entries.at<Stored>(keys[turn]));
+            if (is_shown[turn])
+              values[turn] = add_entry(values[turn], convert<T>(entries.at<Stored>(keys[turn])));
           }
         });
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/gpu/kernel.h"
+#include "plan/float_entries.h"
 #include "plan/gpu/plan_view.h"
 
 namespace maskwise::detail::gpu {
@@ -124,9 +125,9 @@ MASKWISE_DEVICE Word drop_below(double lowest, const Formula& formula, int begin
     const int bit = lowest_bit(rest);
     double sum = 0;
     MASKWISE_UNROLLED_BY(1)
-    for (int index = begin; index < end && sum != -kInfinity<double>; ++index) {
+    for (int index = begin; index < end; ++index) {
       const Tensor& array = formula.floats.items[index];
-      sum += array.row(row.batch, row.head, row.query).get<double>(first + bit);
+      sum = add_entry(sum, array.row(row.batch, row.head, row.query).get<double>(first + bit));
     }
     if (sum < lowest) word ^= Word{1} << bit;
   }
