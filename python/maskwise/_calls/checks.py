@@ -14,9 +14,9 @@ from .._base.threads import OWN_THREADS
 from .._masks import Mask
 from .._masks.lowering import lower_stand_in
 
-# A call with so many elements is checked before its results are allocated, since broadcast inputs
-# can ask for any amount of memory. Beside such a call, checking twice costs nothing.
-LARGE = 2**20
+# Broadcast inputs can ask for a result of any size. Unless q or v is empty, it has at most the
+# product of their elements. Past this, a call is checked before its results are allocated too.
+LARGE = 2**30
 
 
 def check_inputs(inputs: Inputs, options: Options) -> None:

@@ -26,7 +26,7 @@ def attend(
 ) -> Array:
     q, k, v = map(_input, inputs, "qkv")
     described = describe_inputs((q, k, v, inputs[3], inputs[4]))
-    if q.size + v.size > LARGE:
+    if not 0 < q.size * v.size <= LARGE:
         _core.check(described, options)
     if seed is None:
         seed = secrets.randbits(64) if options.dropout > 0 else 0

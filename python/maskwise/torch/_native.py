@@ -28,7 +28,7 @@ def forward(
     q = inputs[0]
     _, code, shape, _, _ = described[0]
     is_usual = shape == described[2][2] and len(shape) == 4 and options.layout == 0
-    if q.numel() + (0 if is_usual else inputs[2].numel()) > LARGE:
+    if not 0 < (size := q.numel()) * (size if is_usual else inputs[2].numel()) <= LARGE:
         _core.check(described, options)
     if is_usual:  # Spares microseconds.
         out = torch.empty_like(q)

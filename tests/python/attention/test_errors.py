@@ -170,8 +170,10 @@ def test_an_unknown_instruction_set(monkeypatch):
         ((1, 1, 2**30 + 1, 4096), (1, 1, 2**30 + 1, 4096)),
         ((2**16, 2**16, 2, 4096), (1, 1, 2, 4096)),
         ((1, 1, 2**10, 1), (1, 1, 1, 2**40)),
+        ((1, 1, 2**30 + 1, 0), (1, 1, 1, 4096)),
+        ((1, 1, 2**10, 1), (1, 1, 0, 2**40)),
     ],
-    ids=["tokens", "rows", "head size"],
+    ids=["tokens", "rows", "head size", "empty q", "empty v"],
 )
 def test_a_size_past_a_limit_is_refused_before_the_result_is_allocated(framework, q_shape, v_shape):
     """No machine has the memory for these results."""
