@@ -17,7 +17,7 @@ from .._masks import NO_MASK, Bias, Mask, as_mask, dense, lower
 from .._masks.expression import needs_gradient
 from .._masks.mask import with_bias
 
-_by_token: dict[int, _core.Plan] = {}
+_by_ticket: dict[int, _core.Plan] = {}
 
 
 class Plan:
@@ -29,9 +29,9 @@ class Plan:
         # A compiled graph takes this array in the plan's place, and keeps the plan alive by holding
         # it. The number is random, so that a saved graph finds no other plan in another process.
         number = secrets.randbits(63)
-        self._token: Array = np.array([number], np.int64)
-        _by_token[number] = _native
-        weakref.finalize(self._token, _by_token.pop, number)
+        self._ticket: Array = np.array([number], np.int64)
+        _by_ticket[number] = _native
+        weakref.finalize(self._ticket, _by_ticket.pop, number)
 
     def to_dense(self) -> NDArray[np.bool_]:
         """Which pairs are visible, as for `Mask.to_dense`."""
@@ -75,8 +75,8 @@ def check_shape(plan: Plan, shape: Shape) -> None:
         raise ValueError(f"mask is {plan}, but these inputs need a plan for {shape}.")
 
 
-def find_plan(token: Array) -> _core.Plan:
-    native = _by_token.get(int(token[0]))
+def find_plan(ticket: Array) -> _core.Plan:
+    native = _by_ticket.get(int(ticket[0]))
     if native is None:
         raise ValueError(
             "This graph was traced with a Plan that no longer exists, or that another process "

@@ -50,15 +50,15 @@ def backward(
         del k, v, operands  # Their memory serves the next stage.
         if dbias is not None and bias_part is not None:
             _add_to_bias(piece, dbias, bias_part)
-        if piece.route is None:
+        if piece.exchange is None:
             dq, dk, dv = q_part, k_part, v_part
             continue
         dq, dk, dv = dq.to(wide), dk.to(wide), dv.to(wide)
         piece.rows.add(dq, call.axis, q_part)
         while returns:  # The last stage's gradients have travelled during this one's work.
             returns.pop(0)()
-        returns.append(piece.route.give_back(k_part, call.axis, dk))
-        returns.append(piece.route.give_back(v_part, call.axis, dv))
+        returns.append(piece.exchange.give_back(k_part, call.axis, dk))
+        returns.append(piece.exchange.give_back(v_part, call.axis, dv))
         del q_part, k_part, v_part
     while returns:
         returns.pop(0)()

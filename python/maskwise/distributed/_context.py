@@ -27,7 +27,7 @@ from ._arguments import (
 )
 from ._attention import Attention
 from ._call import Call
-from ._exchange import Fetch, Route
+from ._exchange import Exchange, Fetch
 from ._indices import Indices
 from ._placement import place
 from ._report import Report, make_report
@@ -162,8 +162,10 @@ class ContextParallel:
         return make_report(plan, shares, numbers * dtype.itemsize)
 
     @cached_property
-    def _to_everyone(self) -> Route:
-        return Route(self._group, [np.arange(len(self._share))] * len(self._shares), self._shares)
+    def _to_everyone(self) -> Exchange:
+        return Exchange(
+            self._group, [np.arange(len(self._share))] * len(self._shares), self._shares
+        )
 
     def _meeting(self, operation: str, agreed: Proposal) -> Callable[[], None]:
         """Checks that all ranks have come to the backward pass of the same call."""

@@ -16,7 +16,7 @@ from ._indices import Indices
 Result = TypeVar("Result")
 
 
-class Route:
+class Exchange:
     """Each method starts a transfer, and returns a function that waits for it."""
 
     def __init__(
@@ -81,22 +81,22 @@ def _bytes(x: Tensor) -> Tensor:
 
 
 class Fetch(torch.autograd.Function):
-    """`Route.fetch` for autograd. `before_backward` is called before the gradients travel."""
+    """`Exchange.fetch` for autograd. `before_backward` is called before the gradients travel."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, axis: int, route: Route, before_backward: Callable[[], None]
+        ctx: Any, x: Tensor, axis: int, exchange: Exchange, before_backward: Callable[[], None]
     ) -> Tensor:
-        ctx.saved = x.shape, axis, route, before_backward
-        return route.fetch(x, axis)()
+        ctx.saved = x.shape, axis, exchange, before_backward
+        return exchange.fetch(x, axis)()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        shape, axis, route, before_backward = ctx.saved
+        shape, axis, exchange, before_backward = ctx.saved
         before_backward()
         total = gradient.new_zeros(shape, dtype=sum_type(gradient.dtype))
-        route.give_back(gradient, axis, total)()
+        exchange.give_back(gradient, axis, total)()
         return total.to(gradient.dtype), None, None, None
 
 

@@ -18,7 +18,7 @@ def forward(call: Call, inputs: _native.Inputs) -> tuple[Tensor, Tensor]:
         )
         del k, v, operands  # Their memory serves the next stage.
         assert part_statistics is not None
-        if piece.route is None:
+        if piece.exchange is None:
             out, statistics = part, part_statistics
             continue
         out = out.to(statistics.dtype)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _core
-from ._exchange import Route
+from ._exchange import Exchange
 from ._indices import Indices, Stretch
 from ._plans import Tokens, count_pairs
 from ._traffic import survey
@@ -21,7 +21,7 @@ class Piece:
     """The queries, as indices into the rank's share."""
     keys: Indices
     """Positions in the whole sequence."""
-    route: Route | None
+    exchange: Exchange | None
     """How the keys come here. None if they are the rank's own."""
 
 
@@ -35,8 +35,8 @@ class Schedule:
         self._tokens = shares[rank]
         # A stage takes every n-th key. Whatever the mask, it then holds an n-th of each rank's work
         # and of each link's traffic, so no rank waits for another between stages.
-        self._routes = [
-            Route(
+        self._exchanges = [
+            Exchange(
                 group,
                 [keys[stage :: traffic.stages] for keys in traffic.lent],
                 [keys[stage :: traffic.stages] for keys in traffic.borrowed],
@@ -51,13 +51,13 @@ class Schedule:
             tokens = self._tokens
             plan = _core.restricted(self._plan, batch, heads, tokens, tokens)
             own = Piece(plan, Stretch(0, len(tokens)), Indices(tokens), None)
-            stages = [self._stage(route, batch, heads) for route in self._routes]
+            stages = [self._stage(exchange, batch, heads) for exchange in self._exchanges]
             self._pieces[batch, heads] = [own, *stages]
         return self._pieces[batch, heads]
 
-    def _stage(self, route: Route, batch: int, heads: int) -> Piece:
+    def _stage(self, exchange: Exchange, batch: int, heads: int) -> Piece:
         """Leaves out the queries that see none of the stage's keys: in packed rows, most."""
-        tokens, keys = self._tokens, route.positions
+        tokens, keys = self._tokens, exchange.positions
         plan = _core.restricted(self._plan, batch, heads, tokens, keys)
         seeing = np.flatnonzero(count_pairs(plan, len(tokens)))
         start, stop = (int(seeing[0]), int(seeing[-1]) + 1) if len(seeing) else (0, 0)
@@ -68,7 +68,7 @@ class Schedule:
             rows, queries = Indices(seeing), tokens[seeing]
         if len(queries) < len(tokens):
             plan = _core.restricted(self._plan, batch, heads, queries, keys)
-        return Piece(plan, rows, Indices(keys), route)
+        return Piece(plan, rows, Indices(keys), exchange)
 
 
 def with_keys(
@@ -77,8 +77,8 @@ def with_keys(
     """Yields each piece with its keys and values, while the next one's are on their way."""
     current = [k, v]
     for piece, following in zip(pieces, [*pieces[1:], None], strict=True):
-        route = following and following.route
-        waits = [route.fetch(x, axis) for x in (k, v)] if route else []
+        exchange = following and following.exchange
+        waits = [exchange.fetch(x, axis) for x in (k, v)] if exchange else []
         yield piece, current.pop(0), current.pop()
         while waits:  # Popping frees each buffer as soon as it has been read.
             current.append(waits.pop(0)())

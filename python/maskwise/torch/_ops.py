@@ -14,7 +14,7 @@ from .._masks import Mask
 from .._masks.expression import write_flat
 from . import _native
 
-PLAN = "plan"  # The `steps` of a Plan, whose one array is its token. No mask at all is "".
+PLAN = "plan"  # The `steps` of a Plan, whose one array is its ticket. No mask at all is "".
 
 
 class Call(NamedTuple):
@@ -57,8 +57,8 @@ def write_call(
     numbers: Sequence[int] = ()
     tensors: list[Tensor | None] = []
     if isinstance(mask, Plan):
-        token = mask._token  # Never a copy, which would not keep the plan alive.
-        steps, tensors = PLAN, [token if isinstance(token, Tensor) else torch.from_numpy(token)]
+        ticket = mask._ticket  # Never a copy, which would not keep the plan alive.
+        steps, tensors = PLAN, [ticket if isinstance(ticket, Tensor) else torch.from_numpy(ticket)]
     elif mask is not None:
         steps, numbers, arrays = write_flat(mask)
         tensors = [None if x is None else to_tensor(x) for x in arrays]
@@ -170,6 +170,6 @@ def _define(overload: str, *more_tags: torch.Tag) -> tuple[Any, Any]:
 
 library = torch.library.Library("maskwise", "DEF")
 DEFAULT = _define("default")
-# A CUDA graph replays only the device's work. It would read a plan's token, or an array on the
+# A CUDA graph replays only the device's work. It would read a plan's ticket, or an array on the
 # host, once while it is captured, and go on using that mask.
 HOST_MASK = _define("host_mask", torch.Tag.cudagraph_unsafe)

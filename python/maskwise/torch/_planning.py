@@ -18,16 +18,16 @@ from ._mode import is_eager, outside_graphs
 
 def plan(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
     if is_eager():
-        return _with_tensor_token(make_plan(mask, q, k, layout, q))
+        return _with_tensor_ticket(make_plan(mask, q, k, layout, q))
     _leave_graph()
     return _plan_on_values(mask, q, k, layout)
 
 
-def _with_tensor_token(made: Plan) -> Plan:
-    if not isinstance(made._token, Tensor):
+def _with_tensor_ticket(made: Plan) -> Plan:
+    if not isinstance(made._ticket, Tensor):
         # In inference mode, torch.compile fails on NumPy inputs; autograd, on tensors made there.
         with torch.inference_mode(False):
-            made._token = torch.from_numpy(made._token)
+            made._ticket = torch.from_numpy(made._ticket)
     return made
 
 
@@ -56,7 +56,7 @@ def _plan_on_values(mask: Mask | Array | None, q: Tensor, k: Array, layout: str)
                 mask,
                 lambda x: partial(_ask, x, transforms, q.device) if callable(x) else _unwrap(x),
             )
-        return _with_tensor_token(make_plan(_unwrap(mask), q, k, layout, np.empty(0)))
+        return _with_tensor_ticket(make_plan(_unwrap(mask), q, k, layout, np.empty(0)))
 
 
 def _ask(

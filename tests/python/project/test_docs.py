@@ -9,7 +9,7 @@ from hub import skip_without
 from processes import run_script
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # What each page leaves to its reader, and what must hold after it.
 TENSORS = """

@@ -178,10 +178,10 @@ def test_a_plan_from_numpy_arrays_or_inference_mode_serves_training():
 def test_a_plan_is_freed_with_its_last_user():
     x = normal(1, 2, 8, 4)
     gc.collect()
-    before = set(mw._calls.plan._by_token)
+    before = set(mw._calls.plan._by_ticket)
     compiled(attend)(x, x, x, mw.plan(mw.causal(), x, x))
     gc.collect()
-    assert set(mw._calls.plan._by_token) <= before
+    assert set(mw._calls.plan._by_ticket) <= before
 
 
 def test_planning_inside_breaks_the_graph_and_says_why():
@@ -284,9 +284,9 @@ def test_export_of_a_module_that_holds_its_mask(planned):
 
 def test_a_graph_whose_plan_is_gone_says_so():
     x = normal(1, 1, 4, 4)
-    token = mw.plan(mw.causal(), x, x)._token.clone()
+    ticket = mw.plan(mw.causal(), x, x)._ticket.clone()
     with pytest.raises(ValueError, match="Plan that no longer exists"):
-        torch.ops.maskwise.attention(x, x, x, None, None, None, [token], "plan", [], 0, 1, None, 0)
+        torch.ops.maskwise.attention(x, x, x, None, None, None, [ticket], "plan", [], 0, 1, None, 0)
 
 
 @pytest.mark.parametrize("pre_dispatch", [False, True])
