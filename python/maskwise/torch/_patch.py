@@ -28,6 +28,7 @@ _KEYS = (
     *("FuncTorchVmapMode", "FuncTorchBatched"),
 )
 _MAX_HEAD_SIZE = 4096
+_TRACED_TYPES = ("FakeTensor", "FunctionalTensor")
 
 _lock = threading.RLock()
 _active: list[Patch] = []
@@ -167,7 +168,8 @@ def _packed_path(original: Any, keys: torch.DispatchKeySet, *arguments: Any) -> 
 
 def _obstacle(tensors: list[Tensor]) -> str | None:
     # Compilers cache graphs on disk and know nothing of a patch, which would so outlive its undo.
-    if torch.compiler.is_compiling():
+    # In PyTorch 2.11, only a compiler's tensors show that it is at work.
+    if torch.compiler.is_compiling() or type(tensors[0]).__name__ in _TRACED_TYPES:
         return (
             "that are being compiled. Call maskwise.torch.scaled_dot_product_attention in "
             "compiled code"
