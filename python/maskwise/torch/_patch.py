@@ -152,8 +152,8 @@ def _fast_path(original: Any, keys: torch.DispatchKeySet, *arguments: Any) -> An
     if not _active or need_weights or not x is key is value or x.dim() != 3 or x.numel() == 0:
         _count("that ask MultiheadAttention for its weights" if need_weights else "of other forms")
         return original.call_boxed(keys, *arguments)
-    if mask is not None:  # It hides where it isn't zero. Expanded axes stay so.
-        mask = mask[tuple(slice(None if step else 1) for step in mask.stride())] == 0
+    if mask is not None:  # Floats are added, as in training; the original would hide any but 0.
+        mask = mask if mask.is_floating_point() else mask == 0
         mask = mask[:, None, None] if mask_type == 1 else mask
     projected = functional.linear(x, in_weight, in_bias).unflatten(-1, (3, heads, -1))
     q, k, v = projected.permute(2, 0, 3, 1, 4)

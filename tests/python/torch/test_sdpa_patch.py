@@ -306,3 +306,13 @@ def test_transformer_encoder_keeps_its_fast_path(masks, counts):
         with patch_sdpa() as patch:
             assert_close(encoder(x, **masks), wanted)
     assert (patch.calls, patch.left.total()) == counts
+
+
+def test_a_bias_is_added_on_the_fast_path_too():
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    x, bias = normal(2, 6, 8, dtype=torch.float32), normal(6, 6, dtype=torch.float32)
+    wanted = layer(x, bias)
+    with torch.no_grad(), patch_sdpa() as patch:
+        assert_close(layer.eval()(x, bias), wanted)
+    assert patch.calls == 1
