@@ -36,8 +36,8 @@ sanitized = -DMASKWISE_SANITIZE=$(1) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_
 cross = -DMASKWISE_TESTS=ON -DMASKWISE_EMULATOR=OFF -DMASKWISE_GTEST_SOURCE=/usr/src/googletest \
 	--toolchain tests/toolchains/$(1).cmake
 
-.PHONY: demo bench test test-cpp test-python test-emulated-gpu test-sanitized test-stress \
-	test-platforms test-old-cpus test-arm test-windows test-wheel test-packages sweep lint \
+.PHONY: demo bench test test-cpp test-python test-gpu-code test-emulated-gpu test-sanitized \
+	test-stress test-platforms test-old-cpus test-arm test-windows test-wheel test-packages sweep lint \
 	format install install-with-tests googletest
 .NOTPARALLEL:
 
@@ -47,7 +47,7 @@ demo: install
 bench: install
 	$(BIN)/python -m maskwise bench
 
-test: test-cpp test-python test-emulated-gpu test-sanitized test-old-cpus test-wheel lint
+test: test-cpp test-python test-gpu-code test-emulated-gpu test-sanitized test-old-cpus test-wheel lint
 
 test-cpp: install-with-tests
 	$(CTEST) build/release
@@ -58,6 +58,15 @@ test-python: install-with-tests
 
 test-emulated-gpu: install-with-tests
 	MASKWISE_TEST_EFFORT=0.25 $(PYTEST) --gpu=$$(ls build/release/bindings/emulated/_core*)
+
+# Counts in the compiled kernels, and the emulator's layouts against CuTe's.
+test-gpu-code: install-with-tests build/gpu-tools
+ifeq ($(shell uname -s),Linux)
+	PYTHONPATH=build/gpu-tools $(BIN)/pytest -q -m gpu_code
+endif
+
+build/gpu-tools: | .venv/has-build
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ --group gpu-tools
 
 test-sanitized: .venv/has-build googletest
 	$(call variant,sanitized,-DMASKWISE_TESTS=ON $(call sanitized,address$(,)undefined))
@@ -133,7 +142,7 @@ endif
 endif
 install-with-tests: .venv/has-test googletest
 	$(INSTALL) -C cmake.define.MASKWISE_TESTS=ON \
-		-C 'cmake.define.CMAKE_CUDA_ARCHITECTURES=80-real;89-real;90'
+		-C 'cmake.define.CMAKE_CUDA_ARCHITECTURES=80-real;90'
 
 $(OWN_NVCC): | .venv/has-build
 	$(BIN)/pip install --quiet --no-warn-conflicts --target build/nvcc --group nvcc

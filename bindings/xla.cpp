@@ -59,15 +59,17 @@ void run_sample(Pass pass, const ffi::Dictionary& attributes, const Runtime& run
                 BufferReader operands, BufferReader results) {
   const Inputs inputs{operands.next(), operands.next(), operands.next(), operands.next_optional(),
                       operands.next_optional()};
-  const Options options{
-      .layout = static_cast<Layout>(checked(attributes.get<std::int32_t>("layout"))),
-      .scale = optional_number(attributes, "scale"),
-      .softcap = optional_number(attributes, "softcap"),
-      .dropout = checked(attributes.get<double>("dropout")),
-      .runtime = runtime,
-      .seed_array = operands.next_optional(),
-      .dropout_batch_ids = operands.next_optional(),
-      .dropout_head_ids = operands.next_optional()};
+  Options options{.layout = static_cast<Layout>(checked(attributes.get<std::int32_t>("layout"))),
+                  .scale = optional_number(attributes, "scale"),
+                  .softcap = optional_number(attributes, "softcap"),
+                  .dropout = checked(attributes.get<double>("dropout")),
+                  .runtime = runtime,
+                  .seed_array = operands.next_optional(),
+                  .dropout_batch_ids = operands.next_optional(),
+                  .dropout_head_ids = operands.next_optional()};
+  // Programs that the first release exported don't say.
+  if (options.runtime.gpu && attributes.contains("tf32"))
+    options.runtime.gpu->tf32 = checked(attributes.get<bool>("tf32"));
   const Mask mask = read_mask(checked(attributes.get<std::string_view>("steps")),
                               list<std::int64_t>(attributes, "numbers"), operands);
   if (pass == Pass::kForward) {

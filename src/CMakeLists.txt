@@ -148,6 +148,7 @@ if(NOT maskwise_cuda_obstacle)
     cuda/kernels/plain_forward.cu
     cuda/kernels/preparation.cu
     cuda/kernels/row_passes.cu
+    cuda/kernels/splits.cu
     cuda/kernels/tensor_backward.cu
     cuda/kernels/tensor_forward.cu
     mask/gpu/scanning.cu

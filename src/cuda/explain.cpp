@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "cuda/backend.h"
 #include "cuda/choice.h"
+#include "plan/gpu/summaries.h"
 #include "plan/gpu/transfer.h"
 
 namespace maskwise::detail::gpu {
@@ -14,16 +15,19 @@ class Summaries {
       : plan_(plan),
         sparse_below_(sparse_below),
         blocks_(download(plan.blocks, plan.block_grid().rows())),
-        cells_(download(plan.cells, plan.block_grid().rows() * plan.cell_words())) {}
-
-  bool is_sparse(RowId row) const {
-    return !blocks_.empty() && blocks_[plan_.block_of(row)].density < sparse_below_;
+        cells_(download(plan.cells, plan.block_grid().rows() * plan.cell_words())) {
+    if (plan.blocks == nullptr) return;
+    plan_.blocks = blocks_.data();
+    plan_.cells = cells_.data();
   }
+  Summaries(const Summaries&) = delete;
+  Summaries& operator=(const Summaries&) = delete;
+
+  bool is_sparse(RowId row) const { return block_at(plan_, row).density < sparse_below_; }
 
   Treatment treatment(RowId row, Index key) const {
-    if (blocks_.empty()) return Treatment::kFull;
-    const Index cell = key >> plan_.cell_shift;
-    const Cells cells = cells_[(plan_.block_of(row) * plan_.cell_words()) + (cell / 32)];
+    const auto cell = static_cast<int>(key >> plan_.cell_shift);
+    const Cells cells = cells_at(plan_, row, cell / 32);
     if (!is_set({&cells.seen, 1}, cell % 32)) return Treatment::kSkipped;
     if (is_sparse(row)) return Treatment::kSparse;
     return is_set({&cells.full, 1}, cell % 32) ? Treatment::kFull : Treatment::kPartial;
@@ -40,7 +44,7 @@ class Summaries {
   }
 
  private:
-  const PlanView& plan_;
+  PlanView plan_;
   float sparse_below_;
   std::vector<BlockSummary> blocks_;
   std::vector<Cells> cells_;
@@ -49,8 +53,10 @@ class Summaries {
 }  // namespace
 
 std::string kernel_family(const Problem& problem, const Gpu& gpu) {
-  return text("cuda ", driver::architecture(gpu.device),
-              uses_tensor_cores(problem) ? " tensor-core" : " plain");
+  const char* on_tensor_cores = problem.q.dtype == DType::kFloat32 ? " tf32" : " tensor-core";
+  const char* family = uses_tensor_cores(problem, gpu) ? on_tensor_cores : " plain";
+  return text("cuda ", driver::architecture(gpu.device), family,
+              splits(problem, gpu) > 1 ? " split" : "");
 }
 
 PlanData host_copy(const PlanData& plan) {
@@ -63,8 +69,8 @@ PlanData host_copy(const PlanData& plan) {
 
 Survey survey(const Problem& problem, const PlanData& shown, const Gpu& gpu) {
   const Stream stream(gpu);
-  Workload workload{.break_even = sparse_below(problem)};
-  const Summaries summaries(problem.plan->gpu->view, sparse_below(problem));
+  Workload workload{.break_even = sparse_below(problem, gpu)};
+  const Summaries summaries(problem.plan->gpu->view, sparse_below(problem, gpu));
   const double pairs = std::max(
       1.0, static_cast<double>(shown.rows.rows()) * static_cast<double>(problem.shape.keys));
   Index tiled_keys = 0;

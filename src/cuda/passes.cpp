@@ -5,13 +5,13 @@
 namespace maskwise::detail::gpu {
 namespace {
 
-/// With fewer blocks of queries, a block of keys may as well look at each.
-constexpr Index kMostUnlistedBlocks = 8;
+/// With fewer blocks of queries, a block of keys looks at all of them in two turns.
+constexpr Index kMostUnlistedBlocks = 64;
 
 /// Where sums of a result are kept: in the result itself if it has their type.
 Tensor sums_for(const Tensor& result, Stream& stream) {
   const DType dtype = sum_type(result.dtype);
-  return result.dtype == dtype ? result : stream.take(dtype, result.shape, kCopyBytes);
+  return result.dtype == dtype ? result : stream.take(dtype, result.shape);
 }
 
 Tensor zeros_for(const Tensor& result, Stream& stream) {
@@ -20,10 +20,28 @@ Tensor zeros_for(const Tensor& result, Stream& stream) {
   return sums;
 }
 
+/// The same pass with results of its own for each split, if there are several.
+Forward in_splits(Forward pass, int splits, Stream& stream) {
+  if (splits == 1) return pass;
+  const auto for_each_split = [&](Index size) {
+    const Shape& shape = pass.call.shape;
+    return stream.take(sum_type(pass.out.dtype),
+                       {shape.batch * splits, shape.heads, shape.queries, size});
+  };
+  pass.splits = splits;
+  pass.out = for_each_split(pass.out.shape[3]);
+  pass.statistics = for_each_split(2);
+  pass.lse = pass.call.sinks = {};
+  pass.call.keep_scale = {1};
+  return pass;
+}
+
 /// Returns the rows' states. Sinks, and a bias that is the same for all keys, get their gradients.
-const void* prepare(const Call& call, const BackwardTensors& tensors, Stream& stream) {
+Tensor prepare(const Call& call, const BackwardTensors& tensors, const Tensor& q_sums,
+               Stream& stream) {
   const DType dtype = sum_type(call.q.dtype);
-  const Index rows = call.state_grid().rows();
+  const Index state_bytes =
+      dtype == DType::kFloat64 ? sizeof(RowState<double>) : sizeof(RowState<float>);
   const auto for_each_row = [&](bool is_needed) {
     return is_needed
                ? stream.take(dtype, {call.shape.batch, call.shape.heads, call.shape.queries, 1})
@@ -36,10 +54,11 @@ const void* prepare(const Call& call, const BackwardTensors& tensors, Stream& st
       .out_gradient = tensors.out_gradient,
       .statistics = tensors.statistics,
       .lse_gradient = tensors.lse_gradient,
-      .states = dtype == DType::kFloat64 ? static_cast<void*>(stream.take<RowState<double>>(rows))
-                                         : stream.take<RowState<float>>(rows),
+      .states = stream.take(DType::kUInt8, {call.shape.batch, call.shape.heads,
+                                            round_up(call.shape.queries, kBlockRows), state_bytes}),
       .row_gradients = for_each_row(has_row_bias),
-      .sink_gradients = for_each_row(static_cast<bool>(tensors.sinks_gradient))};
+      .sink_gradients = for_each_row(static_cast<bool>(tensors.sinks_gradient)),
+      .q_sums = q_sums};
   prepare_rows(stream, preparation);
   if (has_row_bias) sum_rows(stream, preparation.row_gradients, tensors.bias_gradient);
   if (tensors.sinks_gradient) {
@@ -49,9 +68,9 @@ const void* prepare(const Call& call, const BackwardTensors& tensors, Stream& st
   return preparation.states;
 }
 
-const Viewers* viewers_of(const PlanView& plan, Stream& stream) {
+const Range* viewers_of(const PlanView& plan, Stream& stream) {
   if (plan.cells == nullptr || plan.block_grid().shape[2] <= kMostUnlistedBlocks) return nullptr;
-  auto* viewers = stream.take<Viewers>(plan.grid.shape[0] * plan.grid.shape[1] * plan.cell_count());
+  auto* viewers = stream.take<Range>(plan.grid.shape[0] * plan.grid.shape[1] * plan.cell_count());
   find_viewers(stream, plan, viewers);
   return viewers;
 }
@@ -60,33 +79,46 @@ const Viewers* viewers_of(const PlanView& plan, Stream& stream) {
 
 void forward(const Problem& problem, const ForwardTensors& tensors, const Gpu& gpu) {
   Stream stream(gpu);
-  Forward pass{make_call(problem, stream), tensors.out, tensors.lse, tensors.statistics, {}};
-  if (uses_tensor_cores(problem)) {
-    forward_on_tensor_cores(stream, pass);
+  const Forward whole{
+      make_call(problem, gpu, stream), tensors.out, tensors.lse, tensors.statistics, {}};
+  Forward tiled = in_splits(whole, splits(problem, gpu), stream);
+  tiled.call.packed_heads = packed_heads(problem);
+  if (uses_tensor_cores(problem, gpu)) {
+    forward_on_tensor_cores(stream, tiled);
   } else {
-    pass.sums = sums_for(tensors.out, stream);
-    forward_plainly(stream, pass);
+    tiled.sums = sums_for(tiled.out, stream);
+    forward_plainly(stream, tiled);
   }
-  if (pass.call.sparse_below > 0) forward_by_rows(stream, pass);
+  if (tiled.splits > 1) join_splits(stream, tiled, whole);
+  if (whole.call.sparse_below > 0) forward_by_rows(stream, whole);
 }
 
 void backward(const Problem& problem, const BackwardTensors& tensors, const Gpu& gpu) {
   Stream stream(gpu);
-  const bool on_tensor_cores = uses_tensor_cores(problem);
-  Backward pass{.call = make_call(problem, stream),
+  const bool on_tensor_cores = uses_tensor_cores(problem, gpu);
+  Backward pass{.call = make_call(problem, gpu, stream),
                 .out_gradient =
                     on_tensor_cores ? aligned(tensors.out_gradient, stream) : tensors.out_gradient,
+                .scales_sums_last = on_tensor_cores,
                 .q_gradient = tensors.q_gradient,
                 .k_gradient = tensors.k_gradient,
                 .v_gradient = tensors.v_gradient};
   // The row kernel adds to the keys' gradients in any order, so tiles then do its work too.
   if (gpu.deterministic) pass.call.sparse_below = 0;
   const bool has_rows = pass.call.sparse_below > 0;
-  pass.states = prepare(pass.call, tensors, stream);
+  const bool keys_add_to_queries = on_tensor_cores && !gpu.deterministic;
+  if (keys_add_to_queries) {
+    pass.q_sums = stream.take(DType::kFloat32,
+                              {problem.shape.batch, problem.shape.heads, problem.shape.queries,
+                               tile_width(problem.q, problem.v, Widths::kAll)});
+  }
+  pass.states = prepare(pass.call, tensors, pass.q_sums, stream);
+  if (pass.q_sums) pass.q_sums.shape[3] = problem.head_size();
   pass.viewers = viewers_of(pass.call.plan, stream);
 
   if (tensors.bias_gradient && tensors.bias_gradient.shape[3] > 1) {
     pass.bias_gradient = tensors.bias_gradient;
+    pass.call.only_scales = false;  // A bias of zeros has a gradient too.
     if (gpu.deterministic) {
       sum_bias_gradient(stream, pass);
       pass.bias_gradient = {};
@@ -94,8 +126,7 @@ void backward(const Problem& problem, const BackwardTensors& tensors, const Gpu&
       stream.copy({}, pass.bias_gradient);
     }
   }
-  const bool keys_add_to_queries = on_tensor_cores && !gpu.deterministic;
-  if (!on_tensor_cores || keys_add_to_queries) pass.q_sums = zeros_for(tensors.q_gradient, stream);
+  if (!on_tensor_cores) pass.q_sums = zeros_for(tensors.q_gradient, stream);
   if (!on_tensor_cores || has_rows) {
     pass.k_sums = zeros_for(tensors.k_gradient, stream);
     pass.v_sums = zeros_for(tensors.v_gradient, stream);
@@ -106,11 +137,12 @@ void backward(const Problem& problem, const BackwardTensors& tensors, const Gpu&
   start(stream, pass, Owner::kKeys);
   if (!keys_add_to_queries) start(stream, pass, Owner::kQueries);
 
+  if (keys_add_to_queries) stream.copy(pass.q_sums, tensors.q_gradient, pass.call.scale.narrow);
+  if (on_tensor_cores) return;
   const auto round = [&](const Tensor& sums, const Tensor& gradient) {
-    if (sums && sums.data != gradient.data) stream.copy(sums, gradient);
+    if (sums.data != gradient.data) stream.copy(sums, gradient);
   };
   round(pass.q_sums, tensors.q_gradient);
-  if (on_tensor_cores) return;
   round(pass.k_sums, tensors.k_gradient);
   round(pass.v_sums, tensors.v_gradient);
 }

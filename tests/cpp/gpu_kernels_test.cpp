@@ -1,6 +1,7 @@
 // The GPU's kernels, under emulation, at sizes that span several of their tiles.
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 
 #include "emulator/machine.h"
@@ -15,9 +16,18 @@ namespace {
 
 class GpuKernels : public testing::TestWithParam<int> {
  protected:
-  void check(const Dimensions& dimensions, const MaskSpec& spec, const char* kernel) {
+  void check(const Dimensions& dimensions, const MaskSpec& spec, const char* kernel,
+             bool tf32 = false) {
     Call call = random_call(random_, dimensions, spec);
-    call.options.runtime.gpu = Gpu{.deterministic = GetParam() % 3 == 0};
+    call.options.runtime.gpu = Gpu{.deterministic = GetParam() % 3 == 0, .tf32 = tf32};
+    if (tf32) {
+      for (Array* input : {&call.q, &call.k, &call.v, &call.out_gradient}) {
+        input->fill([&](const Axes& at) {
+          const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(input->get(at)));
+          return std::bit_cast<float>(bits & ~0x1fffU);
+        });
+      }
+    }
     const std::string name = explain(call.inputs(), call.mask(), call.options).kernel;
     EXPECT_NE(name.find(kernel), std::string::npos) << name;
     EXPECT_EQ(Reference(call).mistakes(run(call)), "") << describe(call);
@@ -31,14 +41,69 @@ class GpuKernels : public testing::TestWithParam<int> {
 INSTANTIATE_TEST_SUITE_P(Seeds, GpuKernels, seeds(12));
 
 TEST_P(GpuKernels, TensorCoresMatchReferenceAtEachWidth) {
-  for (const Index width : {64, 128, 256}) {
+  for (const Index width : {32, 64, 96, 128, 256}) {
     const Dimensions dimensions{.shape = {1, 2, random_.between(60, 200), random_.between(60, 200)},
                                 .key_heads = random_.between(1, 2),
                                 .head_size = random_.pick({width, width, width - 8, width - 27}),
-                                .value_size = random_.pick<Index>({width, width, 40}),
+                                .value_size = random_.pick<Index>({width, width, 24}),
                                 .dtype = half()};
     check(dimensions, random_mask(random_, dimensions.shape, GetParam() % 2), "cuda emulated");
   }
+}
+
+TEST_P(GpuKernels, Tf32MatchesReferenceAtEachWidth) {
+  for (const Index width : {32, 64, 128}) {
+    const Dimensions dimensions{.shape = {1, 2, random_.between(30, 150), random_.between(60, 150)},
+                                .key_heads = random_.between(1, 2),
+                                .head_size = random_.pick({width, width - 4, width - 27}),
+                                .value_size = random_.pick<Index>({width, 24})};
+    check(dimensions, random_mask(random_, dimensions.shape, GetParam() % 2), " tf32 ", true);
+  }
+}
+
+TEST_P(GpuKernels, FewQueriesShareAndSplitTheirKeys) {
+  emulator::facts.multiprocessors = 108;
+  const Index key_heads = random_.between(1, 2);
+  const Index queries = random_.pick<Index>({1, 1, 2, 5, 17});
+  const Index group = queries > 2 ? random_.between(1, 3) : random_.pick<Index>({1, 3, 8});
+  const Dimensions dimensions{
+      .shape = {random_.between(1, 2), key_heads * group, queries, random_.between(520, 1100)},
+      .key_heads = key_heads,
+      .head_size = random_.pick<Index>({8, 20, 72}),
+      .dtype = GetParam() % 2 == 0 ? half() : random_float_type(random_)};
+  check(dimensions, window_spec(515, 0, Align::kBottomRight), " split ");
+  check(dimensions, random_mask(random_, dimensions.shape, GetParam() % 2), "cuda emulated");
+  emulator::facts = {};
+}
+
+TEST_P(GpuKernels, BandsMatchReferenceWithoutAPlanner) {
+  const Dimensions dimensions{.shape = {1, 1, random_.between(1, 300), random_.between(1, 300)},
+                              .dtype = half()};
+  const auto band = [&] {
+    return window_spec(random_.between(0, 250), random_.between(0, 150),
+                       random_.pick({Align::kTopLeft, Align::kBottomRight}));
+  };
+  const MaskSpec spec = band() & band();
+  check(dimensions, spec, "cuda emulated");
+  emulator::launches = 0;
+  const Plan made = plan(spec.mask(), dimensions.shape, {.gpu = Gpu{}});
+  EXPECT_EQ(emulator::launches, 0);
+  Call call = gpu_call(dimensions, spec);
+  call.bias = Array(DType::kFloat32, {1, 1, 1, dimensions.shape.keys});
+  call.bias->fill([](const Axes& pair) { return std::sin(pair[3]); });
+  EXPECT_EQ(Reference(call).mistakes(run(call, made)), "");
+}
+
+TEST(GpuResults, MoreHeadsThanABlockHoldsShareAKeyHead) {
+  const Call call = gpu_call({.shape = {1, 71, 1, 20}, .key_heads = 1, .dtype = DType::kFloat16});
+  EXPECT_EQ(Reference(call).mistakes(run(call)), "");
+}
+
+TEST(GpuResults, KeysFindTheirQueriesAmongVeryMany) {
+  const Call call =
+      gpu_call({.shape = {1, 1, 4300, 200}, .dtype = DType::kBFloat16},
+               window_spec(9, 0, Align::kBottomRight) | window_spec(0, 70, Align::kTopLeft));
+  EXPECT_EQ(Reference(call).mistakes(run(call)), "");
 }
 
 TEST_P(GpuKernels, LongWindowsMatchReference) {
@@ -77,9 +142,12 @@ TEST(GpuResults, DeterministicGradientsDoNotDependOnTheOrderOfBlocks) {
 }
 
 TEST(GpuResults, ANaNStaysInItsDocument) {
-  for (const Index width : {16, 256}) {
+  for (const auto& [width, dtype] :
+       {std::pair(Index{16}, DType::kFloat16), std::pair(Index{256}, DType::kFloat16),
+        std::pair(Index{16}, DType::kFloat32)}) {
     for (const auto input : {&Call::q, &Call::k, &Call::v, &Call::out_gradient}) {
-      Call call = gpu_call({.shape = {1, 1, 40, 40}, .head_size = width, .dtype = DType::kFloat16});
+      Call call = gpu_call({.shape = {1, 1, 40, 40}, .head_size = width, .dtype = dtype});
+      call.options.runtime.gpu = Gpu{.tf32 = true};
       const Mask mask = ragged({0, 10, 40});
       const Results clean = run(call, mask);
       (call.*input).set({0, 0, 3, 5}, std::nan(""));

@@ -143,9 +143,33 @@ TEST(GpuRuntime, SmallCallsNeedFewLaunches) {
   const Mask array = dense(call.placed(padded.view()));
   const std::vector<Index> offsets = {0, 70, 200};
   EXPECT_EQ(launches(Mask()), 1);
+  EXPECT_EQ(launches(causal()), 1);
+  EXPECT_EQ(launches(window(9, 3, Align::kBottomRight) & causal()), 1);
   EXPECT_EQ(launches(plan(array, call.shape, call.options.runtime)), 1);
   EXPECT_EQ(launches(array), 2);
   EXPECT_EQ(launches(ragged(on_gpu(offsets)) & window(9, 0)), 2);
+}
+
+TEST(GpuRuntime, ABackwardPassIsThreeLaunches) {
+  const Call call = gpu_call({.shape = {1, 1, 60, 60}, .dtype = DType::kFloat16});
+  const Results results(call);
+  const Plan ran = forward(call.inputs(), ragged({0, 20, 60}), call.options, results.outputs(call));
+  emulator::launches = 0;
+  backward(call.inputs(), ran, call.options, results.upstream(call), results.gradients(call));
+  EXPECT_EQ(emulator::launches, 3);
+}
+
+TEST(GpuRuntime, DecodingReadsTheKeysOnceForAGroupAndFillsTheGpu) {
+  ASSERT_EQ(gpu_obstacle({}), "");
+  const Call call = gpu_call({.shape = {1, 16, 1, 2048}, .key_heads = 2, .dtype = DType::kFloat16});
+  const Results results(call);
+  emulator::largest_grid = 0;
+  emulator::copied_bytes = 0;
+  forward(call.inputs(), causal(Align::kBottomRight), call.options, results.outputs(call));
+  EXPECT_GE(emulator::largest_grid, 2 * emulator::facts.multiprocessors);
+  const Index keys_and_values = Index{2} * 2 * 2048 * 8 * 2;
+  EXPECT_GE(emulator::copied_bytes, keys_and_values);
+  EXPECT_LT(emulator::copied_bytes, keys_and_values * 21 / 20);
 }
 
 TEST(GpuRuntime, NumbersOutOfRangeAreClampedAsOnTheCpuWhenAsked) {

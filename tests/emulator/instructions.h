@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "emulator/layouts.h"
 #include "emulator/machine.h"
 
 #define MASKWISE_DEVICE inline
@@ -30,25 +31,6 @@ class Gathered {
  private:
   const Parcel* all_;
 };
-
-/// An element's place in a matrix.
-struct Cell {
-  int row;
-  int column;
-
-  bool operator==(const Cell&) const = default;
-};
-
-// Where element `index` of a lane's fragment lies, for mma.m16n8k16.
-constexpr Cell cell_of_a(int lane, int index) {
-  return {(lane / 4) + (8 * (index / 2 % 2)), (lane % 4 * 2) + (index % 2) + (8 * (index / 4))};
-}
-constexpr Cell cell_of_b(int lane, int index) {
-  return {(lane % 4 * 2) + (index % 2) + (8 * (index / 2)), lane / 4};
-}
-constexpr Cell cell_of_c(int lane, int index) {
-  return {(lane / 4) + (8 * (index / 2)), (lane % 4 * 2) + (index % 2)};
-}
 
 /// The operands of a warp's product. Like parcels, they come in two sets that take turns.
 struct Operands {
@@ -93,12 +75,6 @@ template <class T>
 void atomic_add(T* address, T value) {
   *address += value;
 }
-inline void atomic_add_two(float* address, float first, float second) {
-  if (reinterpret_cast<std::uintptr_t>(address) % 8 != 0)
-    emulator::crash("an atomic pair is unaligned");
-  address[0] += first;
-  address[1] += second;
-}
 
 inline std::int64_t afresh(std::int64_t value) { return value; }
 inline int thread_index_afresh() { return thread_index(); }
@@ -109,9 +85,18 @@ inline int highest_bit(std::uint32_t word) { return 31 - std::countl_zero(word);
 
 inline float quick_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
-template <class Half>
-std::uint32_t pack(float first, float second) {
-  return Half(first).bits | (std::uint32_t{Half(second).bits} << 16U);
+template <class T>
+T times(T a, T b) {
+  return a * b;
+}
+
+template <class Element>
+std::uint32_t word_of(const float* values) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return std::bit_cast<std::uint32_t>(values[0]);
+  } else {
+    return Element(values[0]).bits | (std::uint32_t{Element(values[1]).bits} << 16U);
+  }
 }
 
 using emulator::start_copy;
@@ -124,38 +109,42 @@ void load_matrices(std::uint32_t (&to)[4], int offset) {
   using MatrixRow = std::array<std::uint16_t, 8>;
   const emulator::Gathered rows(
       *reinterpret_cast<const MatrixRow*>(emulator::shared_piece(offset, sizeof(MatrixRow))));
-  const int row = thread_index() % 32 / 4;
-  const int column = thread_index() % 4 * 2;
-  for (int matrix = 0; matrix < 4; ++matrix) {
-    const auto element = [&](int at) -> std::uint32_t {
-      return kTransposed ? rows[(8 * matrix) + at][row] : rows[(8 * matrix) + row][at];
-    };
-    to[matrix] = element(column) | (element(column + 1) << 16U);
-  }
+  const auto element = [&](int index) -> std::uint32_t {
+    const auto [row, column] = emulator::loaded_cell(thread_index() % 32, index, kTransposed);
+    return rows[row][column];
+  };
+  for (int matrix = 0; matrix < 4; ++matrix)
+    to[matrix] = element(2 * matrix) | (element((2 * matrix) + 1) << 16U);
 }
 
-template <class Half>
+template <class Element>
 [[gnu::noinline]] void multiply_add(float* upper, float* lower, const std::uint32_t (&a)[4],
                                     std::uint32_t b0, std::uint32_t b1) {
-  const auto half = [](std::uint32_t word, int index) {
-    return static_cast<float>(
-        std::bit_cast<Half>(static_cast<std::uint16_t>(word >> (16 * (index % 2)))));
+  constexpr int kInWord = 4 / sizeof(Element);
+  const auto element = [](std::uint32_t word, int index) {
+    if constexpr (std::is_same_v<Element, float>) {
+      const auto value = std::bit_cast<float>(word);
+      return std::isfinite(value) ? std::bit_cast<float>((word + 0x1000U) & ~0x1fffU) : value;
+    } else {
+      return static_cast<float>(
+          std::bit_cast<Element>(static_cast<std::uint16_t>(word >> (16 * (index % 2)))));
+    }
   };
   const int lane = thread_index() % 32;
   auto& [left, right] = emulator::operands[emulator::meeting_parity()];
-  for (int index = 0; index < 8; ++index) {
-    const auto [row, k] = emulator::cell_of_a(lane, index);
-    left[row][k] = half(a[index / 2], index);
+  for (int index = 0; index < 4 * kInWord; ++index) {
+    const auto [row, k] = emulator::cell_of_a(lane, index, kInWord);
+    left[row][k] = element(a[index / kInWord], index);
   }
-  for (int index = 0; index < 4; ++index) {
-    const auto [k, column] = emulator::cell_of_b(lane, index);
-    right[column][k] = half(index < 2 ? b0 : b1, index);
+  for (int index = 0; index < 2 * kInWord; ++index) {
+    const auto [k, column] = emulator::cell_of_b(lane, index, kInWord);
+    right[column][k] = element(index < kInWord ? b0 : b1, index);
   }
   emulator::meet_warp();
   for (int index = 0; index < 4; ++index) {
     const auto [row, column] = emulator::cell_of_c(lane, index);
     float sums[4] = {};
-    for (int k = 0; k < 16; k += 4) {
+    for (int k = 0; k < 8 * kInWord; k += 4) {
       for (int part = 0; part < 4; ++part)
         sums[part] += left[row][k + part] * right[column][k + part];
     }

@@ -21,8 +21,7 @@ enum class Waiting : std::uint8_t { kForWarp, kForBlock, kForNothing };
 
 struct Copy {
   std::byte* to;
-  const void* from;
-  int bytes;
+  const void* from;  // Null for zeros.
 };
 
 void run_thread();
@@ -126,6 +125,7 @@ void launch(const detail::gpu::Grid& grid, std::function<void()> kernel) {
     crash("a kernel asks for more shared memory than sm_86 has");
   if (!facts.has_kernels) throw detail::gpu::DriverError("no kernel image is available");
   ++launches;
+  largest_grid = std::max(largest_grid, static_cast<int>(grid.blocks));
   enqueue(grid.stream, [grid, kernel = std::move(kernel)] { run_grid(grid, kernel); });
 }
 
@@ -157,20 +157,20 @@ bool meet_block(bool condition, std::source_location site) {
   return machine->any;
 }
 
-void start_copy(int to, const void* from, int bytes) {
-  if (bytes < 0 || bytes > kCopyBytes || reinterpret_cast<std::uintptr_t>(from) % kCopyBytes != 0) {
-    crash("an asynchronous copy is unaligned or too long");
-  }
+void start_copy(int to, const void* from, bool is_inside) {
+  if (reinterpret_cast<std::uintptr_t>(from) % kCopyBytes != 0)
+    crash("an asynchronous copy is unaligned");
+  if (is_inside) copied_bytes += kCopyBytes;
   std::byte* target = shared_piece(to, kCopyBytes);
   std::memset(target, 0xff, kCopyBytes);
-  machine->current->copies.push_back({target, from, bytes});
+  machine->current->copies.push_back({target, is_inside ? from : nullptr});
 }
 
 void land_copies(std::source_location site) {
   if (is_skipped(site)) return;
   for (const Copy& copy : machine->current->copies) {
     std::memset(copy.to, 0, kCopyBytes);
-    if (copy.bytes > 0) std::memcpy(copy.to, copy.from, copy.bytes);
+    if (copy.from != nullptr) std::memcpy(copy.to, copy.from, kCopyBytes);
   }
   machine->current->copies.clear();
 }

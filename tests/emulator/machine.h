@@ -63,6 +63,9 @@ inline thread_local bool reverses_blocks = false;
 
 /// Counts all kernels that have been started, or captured.
 inline thread_local int launches = 0;
+inline thread_local int largest_grid = 0;
+/// What asynchronous copies have read.
+inline thread_local std::int64_t copied_bytes = 0;
 
 [[noreturn]] void crash(const std::string& cause);
 
@@ -93,7 +96,7 @@ Parcel& own_parcel();
 const Parcel* meet_warp();
 
 bool meet_block(bool condition, std::source_location site);
-void start_copy(int to, const void* from, int bytes);
+void start_copy(int to, const void* from, bool is_inside);
 void land_copies(std::source_location site);
 
 }  // namespace maskwise::emulator

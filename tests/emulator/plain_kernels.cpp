@@ -4,4 +4,5 @@
 #include "cuda/kernels/plain_forward.cu"
 #include "cuda/kernels/preparation.cu"
 #include "cuda/kernels/row_passes.cu"
+#include "cuda/kernels/splits.cu"
 // NOLINTEND(bugprone-suspicious-include)

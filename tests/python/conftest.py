@@ -72,6 +72,8 @@ def pytest_collection_modifyitems(config, items):
         if given.get("isa") in BFLOAT16_SETS:  # For other dtypes they are AVX-512 again.
             takes_it = any(value is torch.bfloat16 for value in given.values())
             return takes_it or item.get_closest_marker("bfloat16") is not None
+        if item.get_closest_marker("gpu_code"):
+            return config.getoption("markexpr") == "gpu_code"
         if item.get_closest_marker("gpu"):
             return gpus.chosen == "cuda"
         if not gpus.chosen:

@@ -1,8 +1,10 @@
 """The attention_fn of Flax's linen and nnx modules. It imports nothing of Flax."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -34,9 +36,8 @@ def flax_attention(
 ) -> Array:
     """Flax's ``dot_product_attention``, whose ``mask`` may also be a `Mask` or a `Plan`.
 
-    Inputs are ``[batch..., L, H, D]``, and a `Mask` counts all the batch axes as one. Products and
-    the softmax are in float32 or wider, which meets any ``precision`` and
-    ``force_fp32_for_softmax``.
+    Inputs are ``[batch..., L, H, D]``, and a `Mask` counts all the batch axes as one. The softmax
+    is in float32 or wider, which meets ``force_fp32_for_softmax``. A ``precision`` rules TF32 out.
     """
     for argument, given in (
         ("module (sow_weights)", module),
@@ -62,7 +63,8 @@ def flax_attention(
 
     options = read_options("bshd", None, None, 0.0 if deterministic else dropout_rate)
     operands = gather((q, k, v, bias, None), mask, options, dropout_rng, broadcast_dropout)
-    out: Array = attend_as_jax(options, False, operands, None)[0]
+    with nullcontext() if precision is None else jax.default_matmul_precision("highest"):
+        out: Array = attend_as_jax(options, False, operands, None)[0]
     return out.reshape(*batch, *out.shape[1:])
 
 

@@ -27,6 +27,7 @@ class Kernel:
     steps: str
     numbers: tuple[int, ...]
     options: Options
+    tf32: bool
     mapped: int = 0
 
     @property
@@ -80,6 +81,7 @@ def launch(kernel: Kernel, *operands: Array) -> list[Array]:
             scale=np.array([] if scale is None else [scale], np.float64),
             softcap=np.array([] if softcap is None else [softcap], np.float64),
             dropout=np.float64(dropout),
+            tf32=kernel.tf32,
         )
     )
 

@@ -1,7 +1,7 @@
 """The two passes as functions that JAX can map, and differentiate once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -37,12 +37,19 @@ class Operands(NamedTuple):
     mask: Mask | None
 
 
+def _allows_tf32() -> bool:
+    """Whether JAX's own float32 products may use it on a GPU, as they do by default."""
+    coarse = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
+    return jax.config.jax_default_matmul_precision in coarse
+
+
 @dataclass(frozen=True)
 class Call:
     """All that is static."""
 
     options: Options
     return_lse: bool
+    tf32: bool = field(default_factory=_allows_tf32)
 
     def letters(self, heads: str, tokens: str, size: str) -> str:
         names = {"h": heads, "s": tokens, "t": tokens, "d": size, "b": "b"}
@@ -97,7 +104,7 @@ def _run(
         result and ("".join(x if x in known else "1" for x in result[0]), result[1])
         for result in results
     )
-    kernel = Kernel(target, labels, labelled, steps, numbers, call.options)
+    kernel = Kernel(target, labels, labelled, steps, numbers, call.options, call.tf32)
     found = iter(_once_differentiable(kernel, *(x for _, x in named if x is not None)))
     return [result and next(found) for result in results]
 

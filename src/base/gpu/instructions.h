@@ -30,8 +30,11 @@ MASKWISE_DEVICE std::byte* shared_memory() {
 }
 
 MASKWISE_DEVICE void sync_block() { __syncthreads(); }
-/// A barrier that also tells whether the condition holds for any thread.
-MASKWISE_DEVICE bool sync_block_any(bool condition) { return __syncthreads_or(condition) != 0; }
+/// A barrier that also tells whether the condition holds for any thread. Without the vote, the
+/// compiler would take the lanes of a warp for parted from the first branch on the result.
+MASKWISE_DEVICE bool sync_block_any(bool condition) {
+  return __any_sync(~0U, __syncthreads_or(condition)) != 0;
+}
 MASKWISE_DEVICE void sync_warp() { __syncwarp(); }
 
 // All 32 lanes of a warp take part in these.
@@ -49,16 +52,6 @@ MASKWISE_DEVICE T shuffle_across(T value, int distance) {
 template <class T>
 MASKWISE_DEVICE void atomic_add(T* address, T value) {
   atomicAdd(address, value);
-}
-
-/// `address` is in global memory, and aligned to 8 bytes.
-MASKWISE_DEVICE void atomic_add_two(float* address, float first, float second) {
-#if __CUDA_ARCH__ >= 900
-  atomicAdd(reinterpret_cast<float2*>(address), float2{first, second});
-#else
-  atomicAdd(address, first);
-  atomicAdd(address + 1, second);
-#endif
 }
 
 /// Hides a value's origin from the compiler, which would otherwise compute all that follows from it
@@ -84,28 +77,34 @@ MASKWISE_DEVICE float quick_exp2(float x) {
   return result;
 }
 
-/// Rounds two numbers to 16 bits each. The first goes into the low half.
-template <class Half>
-MASKWISE_DEVICE std::uint32_t pack(float first, float second) {
-  std::uint32_t both;
-  if constexpr (std::is_same_v<Half, BFloat16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(second), "f"(first));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(second), "f"(first));
+/// A product that is rounded by itself, and never fused with a sum.
+MASKWISE_DEVICE float times(float a, float b) { return __fmul_rn(a, b); }
+MASKWISE_DEVICE double times(double a, double b) { return __dmul_rn(a, b); }
+
+/// As many values as a word holds Elements, rounded to those. The first goes into the low bits.
+template <class Element>
+MASKWISE_DEVICE std::uint32_t word_of(const float* values) {
+  std::uint32_t word = __float_as_uint(values[0]);
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
+  } else if constexpr (std::is_same_v<Element, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(values[1]), "f"(values[0]));
   }
-  return both;
+  return word;
 }
 
 MASKWISE_DEVICE std::uint32_t shared_address(int offset) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared_memory())) + offset;
 }
 
-/// Starts to copy `bytes` bytes, at most 16, to an offset in shared memory, and fills up to 16 with
-/// zeros. Both ends are aligned to 16.
-MASKWISE_DEVICE void start_copy(int to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-               "l"(__cvta_generic_to_global(from)), "r"(bytes)
-               : "memory");
+/// Starts to copy 16 bytes to an offset in shared memory. Both ends are aligned to 16. Unless the
+/// source `is_inside` its array, it is not read, and zeros arrive.
+MASKWISE_DEVICE void start_copy(int to, const void* from, bool is_inside) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          shared_address(to)),
+      "l"(__cvta_generic_to_global(from)), "r"(static_cast<int>(is_inside))
+      : "memory");
 }
 
 /// Waits for this thread's copies. Other threads see them only after a barrier.
@@ -128,21 +127,32 @@ MASKWISE_DEVICE void load_matrices(std::uint32_t (&to)[4], int offset) {
   }
 }
 
-/// C[16 x 8] += A[16 x 16] B[16 x 8], on the tensor cores. Lane 4 g + t holds pairs of neighbours:
-///   a[0] = A[g][2t]   a[1] = A[g + 8][2t]   a[2] = A[g][2t + 8]   a[3] = A[g + 8][2t + 8]
-///   b0 = B[2t][g]     b1 = B[2t + 8][g]     upper = C[g][2t]      lower = C[g + 8][2t]
-template <class Half>
+/// The nearest TF32 to a float's bits. The tensor cores would cut the rest off, which is biased.
+MASKWISE_DEVICE std::uint32_t to_tf32(std::uint32_t word) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+  return word;
+}
+
+/// C[16 x 8] += A B, on the tensor cores. A row of A and a column of B are 8 words: 16 numbers of
+/// 16 bits, or 8 floats, which count as TF32. With words as columns of A and rows of B, lane
+/// 4 g + t holds:
+///   a[0] = A[g][t]   a[1] = A[g + 8][t]   a[2] = A[g][t + 4]      a[3] = A[g + 8][t + 4]
+///   b0 = B[t][g]     b1 = B[t + 4][g]     upper = C[g][2t, 2t+1]  lower = C[g + 8][2t, 2t+1]
+template <class Element>
 MASKWISE_DEVICE void multiply_add(float* upper, float* lower, const std::uint32_t (&a)[4],
                                   std::uint32_t b0, std::uint32_t b1) {
-#define MASKWISE_MMA(type)                                                            \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])       \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<Half, BFloat16>) {
-    MASKWISE_MMA("bf16");
+#define MASKWISE_MMA(shape, type, of)                                                     \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                    \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
+               : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])           \
+               : "r"(of(a[0])), "r"(of(a[1])), "r"(of(a[2])), "r"(of(a[3])), "r"(of(b0)), \
+                 "r"(of(b1)))
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    MASKWISE_MMA("m16n8k16", "bf16", +);
+  } else if constexpr (std::is_same_v<Element, Float16>) {
+    MASKWISE_MMA("m16n8k16", "f16", +);
   } else {
-    MASKWISE_MMA("f16");
+    MASKWISE_MMA("m16n8k8", "tf32", to_tf32);
   }
 #undef MASKWISE_MMA
 }

@@ -36,6 +36,12 @@ void launch(const Stream& stream, Index blocks, Index shared_bytes,
 MASKWISE_DEVICE int lane_index() { return thread_index() & (kLanes - 1); }
 MASKWISE_DEVICE int warp_index() { return thread_index() >> 5; }
 
+/// A value that the compiler must keep in a register. It would work out anew, in each turn of a
+/// long loop, all that follows from the thread's index.
+MASKWISE_DEVICE int held(int value) { return shuffle(value, lane_index()); }
+/// The warp's index, in a way that shows the compiler that all its lanes have the same.
+MASKWISE_DEVICE int held_warp_index() { return shuffle(warp_index(), 0); }
+
 /// For a kernel that gives each warp one job.
 template <class Kernel>
 MASKWISE_DEVICE Index job_of_warp() {

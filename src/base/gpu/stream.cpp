@@ -36,12 +36,9 @@ std::byte* Stream::take_bytes(Index bytes) {
   return taken;
 }
 
-Tensor Stream::take(DType dtype, const std::array<Index, 4>& shape, Index row_alignment) {
-  const Index row = round_up(shape[3] * size_of(dtype), row_alignment) / size_of(dtype);
-  Tensor tensor = row_major(nullptr, dtype, {shape[0], shape[1], shape[2], row});
+Tensor Stream::take(DType dtype, const std::array<Index, 4>& shape) {
+  Tensor tensor = row_major(nullptr, dtype, shape);
   tensor.data = take_bytes(tensor.elements() * size_of(dtype));
-  tensor.shape[3] = shape[3];
-  if (shape[3] == 1) tensor.strides[3] = 0;
   return tensor;
 }
 
@@ -84,8 +81,8 @@ Tensor Stream::resident(const Tensor& tensor, int device) {
   return copy;
 }
 
-Tensor Stream::copy_of(const Tensor& from, Index row_alignment) {
-  const Tensor to = take(from.dtype, from.shape, row_alignment);
+Tensor Stream::copy_of(const Tensor& from) {
+  const Tensor to = take(from.dtype, from.shape);
   copy(from, to);
   return to;
 }

@@ -37,8 +37,8 @@ class Stream {
     return reinterpret_cast<T*>(take_bytes(count * Index{sizeof(T)}));
   }
 
-  /// Row-major, but for rows that each begin at a multiple of `row_alignment` bytes.
-  Tensor take(DType dtype, const std::array<Index, 4>& shape, Index row_alignment = 1);
+  /// Row-major.
+  Tensor take(DType dtype, const std::array<Index, 4>& shape);
 
   /// Hands over all memory taken or used so far, which would otherwise go with this object. Null
   /// if there is none.
@@ -55,9 +55,10 @@ class Stream {
   /// The tensor itself if `device` is this one, or else a copy of the host's, with its strides.
   Tensor resident(const Tensor& tensor, int device);
 
-  /// Converts between float types, and writes zeros if `from` is null.
-  void copy(const Tensor& from, const Tensor& to) const;
-  Tensor copy_of(const Tensor& from, Index row_alignment = 1);
+  /// `from` has the float type of `to`, or is float32, which is multiplied by `factor`. Where its
+  /// rows are shorter, or it is null, zeros are written.
+  void copy(const Tensor& from, const Tensor& to, float factor = 1) const;
+  Tensor copy_of(const Tensor& from);
 
  private:
   std::byte* take_bytes(Index bytes);

@@ -14,56 +14,59 @@ struct TileBits {
 
   Word words[kQueries][kWords];
 
-  /// A barrier must follow. Rows for which `is_wanted` is false see nothing.
-  template <int kThreads, class IsWanted>
-  MASKWISE_DEVICE void fill(const PlanView& plan, Index batch, const Tile& tile,
-                            const IsWanted& is_wanted) {
+  /// Each warp writes an equal run of rows. `row_of(number)` names a row's query, which sees
+  /// nothing if it is past the last.
+  template <int kThreads, class RowOf>
+  MASKWISE_DEVICE void fill(const PlanView& plan, Key key, const RowOf& row_of) {
+    constexpr int kOfWarp = kQueries * kWords / (kThreads / kLanes);
+    const int thread = thread_index_afresh();
     MASKWISE_UNROLLED_BY(1)
-    for (int index = thread_index_afresh(); index < kQueries * kWords; index += kThreads) {
-      const int query = index / kWords;
-      const RowId row{batch, tile.head, tile.query + query};
+    for (int own = thread % kLanes; own < kOfWarp; own += kLanes) {
+      const int index = (thread / kLanes * kOfWarp) + own;
+      const RowId row = row_of(index / kWords);
       Word word = 0;
-      if (row.query < plan.queries && is_wanted(query)) {
-        const Key first = (tile.key / 32 * 32) + (index % kWords * 32);
-        word = visible_word(plan, row, summary_of(plan, row), first) >> (tile.key % 32);
+      if (row.query < plan.queries) {
+        const Key first = (key / 32 * 32) + (index % kWords * 32);
+        word = visible_word(plan, row, summary_of(plan, row), first) >> (key % 32);
       }
-      words[query][index % kWords] = word;
+      words[index / kWords][index % kWords] = word;
     }
   }
 };
 
 /// A warp's kRows by kColumns pairs. The rows are the owner's tokens, from `first_row` of the tile.
-template <class T, Owner kOwner, int kRows, int kColumns>
+template <class T, Owner kOwner, int kRows, int kColumns, class StateAt>
 class Pairs {
  public:
   using Values = Fragment<T, kRows, kColumns>;
 
-  /// `states` are those of the tile's queries.
+  /// `state_at(number)` gives the RowState of one of the tile's queries.
   MASKWISE_DEVICE Pairs(const Call& call, Index batch, const Tile& tile, int first_row,
-                        const RowState<T>* states)
+                        const StateAt& state_at)
       : call_(call),
         batch_(batch),
         tile_(tile),
         first_query_(kByQuery ? first_row + Values::first_row() : Values::first_column()),
         first_key_(kByQuery ? Values::first_column() : first_row + Values::first_row()),
-        states_(states + first_query_) {}
+        state_at_(state_at) {}
 
   /// Turns products into scores. With a softcap, `take_slope(row, column, slope)` gets its
   /// derivatives.
   template <bool kTakesListed, class TakeSlope>
   MASKWISE_DEVICE void score(Values& scores, const TakeSlope& take_slope) const {
-    const auto scale = static_cast<T>(call_.scale);
-    Values::for_each([&](int row, int column) { scores.at[row][column] *= scale; });
-    if (call_.softcap > 0) {
-      const auto cap = static_cast<T>(call_.softcap);
-      const T inverse = 1 / cap;
+    // Both passes must round a score alike, or a huge one would lose its weight.
+    Values::for_each([&](int row, int column) {
+      scores.at[row][column] = times(scores.at[row][column], call_.scale.as<T>());
+    });
+    if (tile_.is_only_scaled()) return;
+    if (call_.caps) {
       Values::for_each([&](int row, int column) {
         T slope = 0;
-        scores.at[row][column] = cap_score(scores.at[row][column], cap, inverse, slope);
+        scores.at[row][column] = cap_score(call_, scores.at[row][column], slope);
         take_slope(row, column, slope);
       });
     }
-    for_each_bias(call_.plan, tile_.is_biased, [&](const Tensor& bias) {
+    for_each_bias(call_.plan, tile_.is_biased(), [&](const Tensor& bias) {
       with_float_type(bias.dtype, [&]<class Stored>(Stored) {
         for_each_entry<Stored>(bias, [&](int row, int column, const Stored& entry) {
           scores.at[row][column] += convert<T>(entry);
@@ -72,11 +75,11 @@ class Pairs {
     });
     if constexpr (kTakesListed) add_listed(scores);
     if (call_.plan.slopes) {
-      for_each([&](int row, int column, int query, int key) {
-        const RowState<T>& state = states_[query];
-        const auto first_distance = static_cast<T>(state.anchor - (tile_.key + first_key_));
-        scores.at[row][column] -= state.slope * std::abs(first_distance - static_cast<T>(key));
-      });
+      for_each_with([](int key) { return static_cast<T>(key); },
+                    [&](int row, int column, const RowState<T>& state, T key) {
+                      const auto to_first = static_cast<T>(state.anchor - (tile_.key + first_key_));
+                      scores.at[row][column] -= state.slope * std::abs(to_first - key);
+                    });
     }
   }
 
@@ -98,50 +101,50 @@ class Pairs {
     });
   }
 
-  /// Calls `use(row, column, is_kept)` for each pair.
-  template <class Use>
-  MASKWISE_DEVICE void with_dropout(const Use& use) const {
-    for_each_by_key([&](int key) { return hash_of_key(call_.plan, tile_.key + first_key_ + key); },
-                    [&](int row, int column, int query, std::uint32_t hash) {
-                      use(row, column, is_kept(call_, states_[query].hash, hash));
-                    });
+  /// Makes the dropped pairs' weights 0.
+  MASKWISE_DEVICE void drop(Values& weights) const {
+    with_dropout([&](int row, int column, const RowState<T>& /*state*/, bool is_kept) {
+      weights.at[row][column] = is_kept ? weights.at[row][column] : 0;
+    });
   }
 
   /// Turns products into weights, dropped ones 0, and the weights' gradients into the scores'.
-  /// `take(gradients)` sees those; then they become the gradients of the scaled products.
+  /// `take(gradients)` sees those if there is a bias; then they become the gradients of the scaled
+  /// products.
   template <bool kTakesListed, class Bits, class Take>
   MASKWISE_DEVICE void differentiate(const Bits& bits, Values& weights, Values& gradients,
                                      const Take& take) const {
-    Values slopes{};
+    Values slopes;  // Written and read only with a softcap.
     score<kTakesListed>(weights,
                         [&](int row, int column, T slope) { slopes.at[row][column] = slope; });
-    for_each([&](int row, int column, int query, int /*key*/) {
-      T& weight = weights.at[row][column];
-      weight = exp_of(weight - states_[query].largest) * states_[query].inverse;
-    });
-    const auto finish = [&](int row, int column, bool is_kept, T keep_scale) {
+    const auto finish = [&](int row, int column, const RowState<T>& state, bool is_kept,
+                            T keep_scale) {
       T& weight = weights.at[row][column];
       T& gradient = gradients.at[row][column];
-      gradient = weight *
-                 ((is_kept ? gradient * keep_scale : 0) - states_[query_offset(row, column)].delta);
+      weight = weight_of(weight, state);
+      gradient = weight * ((is_kept ? gradient * keep_scale : 0) - state.delta);
       weight = is_kept ? weight : 0;
     };
     if (call_.drops) {
-      const auto keep_scale = static_cast<T>(call_.keep_scale);
-      with_dropout(
-          [&](int row, int column, bool is_kept) { finish(row, column, is_kept, keep_scale); });
+      with_dropout([&](int row, int column, const RowState<T>& state, bool is_kept) {
+        finish(row, column, state, is_kept, call_.keep_scale.as<T>());
+      });
     } else {
-      Values::for_each([&](int row, int column) { finish(row, column, true, 1); });
+      for_each_with([](int key) { return key; },
+                    [&](int row, int column, const RowState<T>& state, int /*key*/) {
+                      finish(row, column, state, true, 1);
+                    });
     }
-    if (tile_.is_partial) {
+    if (tile_.is_partial()) {
       hide(bits, weights, kLeftOut<T>);
       hide(bits, gradients, kLeftOut<T>);
     }
+    if (tile_.is_only_scaled()) return;
     take(gradients);
-    if (call_.softcap > 0) {
+    if (call_.caps) {
       Values::for_each(
           [&](int row, int column) { gradients.at[row][column] *= slopes.at[row][column]; });
-      if (tile_.is_partial) hide(bits, gradients, kLeftOut<T>);
+      if (tile_.is_partial()) hide(bits, gradients, kLeftOut<T>);
     }
   }
 
@@ -155,19 +158,18 @@ class Pairs {
   /// Calls `use(row, column, entry)` for the pairs inside an array that broadcasts to the scores.
   template <class Stored, class Use>
   MASKWISE_DEVICE void for_each_entry(const Tensor& array, const Use& use) const {
-    const Key query = tile_.query + first_query_;
-    const Key key = tile_.key + first_key_;
-    std::byte* first = array.row(batch_, tile_.head, query).data + (key * array.strides[3]);
-    const Index rows_left = kByQuery ? call_.plan.queries - query : call_.plan.keys - key;
-    const Index columns_left = kByQuery ? call_.plan.keys - key : call_.plan.queries - query;
-    // One row at a time: with all loads and addresses at once, the registers would not suffice.
     MASKWISE_UNROLLED
     for (int row = 0; row < Values::kRows; ++row) {
-      sync_warp();
+      const RowId id = row_at(query_offset(row, 0));
+      const Key key = tile_.key + first_key_ + key_offset(row, 0);
+      std::byte* line =
+          array.row(id.batch, id.head, afresh(id.query)).data + (key * afresh(array.strides[3]));
       const Index step = afresh(array.strides[kByQuery ? 3 : 2]);
-      std::byte* line = first + (Values::row_offset(row) * afresh(array.strides[kByQuery ? 2 : 3]));
-      const bool is_inside = Values::row_offset(row) < rows_left;
-      const auto columns = static_cast<Key>(is_inside ? columns_left : 0);
+      const Key queries_left = call_.plan.queries - static_cast<Key>(id.query);
+      const Key keys_left = call_.plan.keys - key;
+      // The branch also keeps all rows' loads from being under way at once, and spilling.
+      if (queries_left <= 0 || keys_left <= 0) continue;
+      const Key columns = kByQuery ? keys_left : queries_left;
       MASKWISE_UNROLLED
       for (int column = 0; column < Values::kColumns; ++column) {
         const int offset = Values::column_offset(column);
@@ -194,24 +196,55 @@ class Pairs {
     });
   }
 
-  /// Calls `use(row, column, query, of_key(key))`, and `of_key` once for each key.
+  /// Calls `use(row, column, state, of_key(key))`, asking once for each query and each key.
   template <class OfKey, class Use>
-  static MASKWISE_DEVICE void for_each_by_key(const OfKey& of_key, const Use& use) {
+  MASKWISE_DEVICE void for_each_with(const OfKey& of_key, const Use& use) const {
+    const auto of = [&](auto is_query, int offset) {
+      if constexpr (decltype(is_query)::value) {
+        return state_at_(first_query_ + offset);
+      } else {
+        return of_key(offset);
+      }
+    };
+    constexpr std::bool_constant<kByQuery> kOfRow;
+    decltype(of(kOfRow, 0)) of_rows[Values::kRows];
     MASKWISE_UNROLLED
-    for (int key = 0; key < (kByQuery ? Values::kColumns : Values::kRows); ++key) {
-      const auto shared = of_key(key_offset(key, key));
+    for (int row = 0; row < Values::kRows; ++row)
+      of_rows[row] = of(kOfRow, Values::row_offset(row));
+    MASKWISE_UNROLLED
+    for (int column = 0; column < Values::kColumns; ++column) {
+      const auto of_column = of(std::bool_constant<!kByQuery>{}, Values::column_offset(column));
       MASKWISE_UNROLLED
-      for (int query = 0; query < (kByQuery ? Values::kRows : Values::kColumns); ++query) {
-        use(kByQuery ? query : key, kByQuery ? key : query, query_offset(query, query), shared);
+      for (int row = 0; row < Values::kRows; ++row) {
+        if constexpr (kByQuery) {
+          use(row, column, of_rows[row], of_column);
+        } else {
+          use(row, column, of_column, of_rows[row]);
+        }
       }
     }
+  }
+
+  /// Calls `use(row, column, state, is_kept)` for each pair.
+  template <class Use>
+  MASKWISE_DEVICE void with_dropout(const Use& use) const {
+    for_each_with([&](int key) { return hash_of_key(call_.plan, tile_.key + first_key_ + key); },
+                  [&](int row, int column, const RowState<T>& state, std::uint32_t hash) {
+                    use(row, column, state, is_kept(call_, state.hash, hash));
+                  });
+  }
+
+  /// Heads are packed only where a warp has 16 queries.
+  MASKWISE_DEVICE RowId row_at(int query) const {
+    const RowId row{batch_, tile_.head, tile_.query + first_query_ + query};
+    return kByQuery && kRows == 16 ? unpacked(call_, row) : row;
   }
 
   MASKWISE_DEVICE void add_listed(Values& scores) const {
     for (const Listed& bias : call_.plan.listed_biases) {
       for_each([&](int row, int column, int query, int key) {
-        const RowId id{batch_, tile_.head,
-                       smaller(tile_.query + first_query_ + query, call_.plan.queries - 1)};
+        RowId id = row_at(query);
+        id.query = smaller<Index>(id.query, call_.plan.queries - 1);
         scores.at[row][column] += listed_bias<T>(bias, id, tile_.key + first_key_ + key);
       });
     }
@@ -222,7 +255,15 @@ class Pairs {
   const Tile& tile_;
   int first_query_;
   int first_key_;
-  const RowState<T>* states_;
+  StateAt state_at_;
 };
+
+/// The pairs that a Fragment holds the values of.
+template <Owner kOwner, class T, int kRows, int kColumns, class StateAt>
+MASKWISE_DEVICE auto pairs_of(const Fragment<T, kRows, kColumns>& /*values*/, const Call& call,
+                              Index batch, const Tile& tile, int first_row,
+                              const StateAt& state_at) {
+  return Pairs<T, kOwner, kRows, kColumns, StateAt>(call, batch, tile, first_row, state_at);
+}
 
 }  // namespace maskwise::detail::gpu

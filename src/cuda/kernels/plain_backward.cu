@@ -10,7 +10,6 @@ namespace {
 template <class T, Owner kOwner>
 struct TileGradients {
   using Tiles = PlainTiles<T>;
-  using TilePairs = Pairs<T, kOwner, 16, kPlainTile>;
 
   typename Tiles::Values weights;
   typename Tiles::Values gradients;
@@ -25,14 +24,16 @@ struct TileGradients {
     if (thread_index() < kPlainTile)
       tiles.states[thread_index()] =
           states_from<T>(pass, {batch, tile.head, tile.query})[thread_index()];
-    if (tile.is_partial)
-      tiles.bits.template fill<kPlainThreads>(pass.call.plan, batch, tile,
-                                              [](int) { return true; });
+    if (tile.is_partial()) {
+      tiles.bits.template fill<kPlainThreads>(pass.call.plan, tile.key, [&](int row) {
+        return RowId{batch, tile.head, tile.query + row};
+      });
+    }
     weights = tiles.dots({own.scored, batch, own.head, own.first},
                          {other.scored, batch, other.head, other.first});
     gradients = tiles.dots({own.valued, batch, own.head, own.first},
                            {other.valued, batch, other.head, other.first});
-    const TilePairs pairs(pass.call, batch, tile, Tiles::first_row(), tiles.states);
+    const auto pairs = tiles.template pairs<kOwner>(pass.call, batch, tile);
     pairs.template differentiate<true>(tiles.bits, weights, gradients,
                                        [&](const auto& found) { take(pairs, found); });
   }
@@ -55,11 +56,10 @@ struct PlainBackward {
                                                pairs.add_to(pass.bias_gradient, gradients);
                                            });
       const Side other = side_of(pass, tile, other_than(kOwner));
-      const auto add = [&](const Tensor& sums, double factor, const auto& left,
+      const auto add = [&](const Tensor& sums, Number factor, const auto& left,
                            const Tensor& right) {
         tiles.add_product({sums, first.batch, first.head, static_cast<Key>(first.query)}, {1, 1},
-                          static_cast<T>(factor), left,
-                          {right, first.batch, other.head, other.first});
+                          factor.as<T>(), left, {right, first.batch, other.head, other.first});
       };
       add(kByKey ? pass.k_sums : pass.q_sums, pass.call.scale, found.gradients, other.scored);
       if constexpr (kByKey) add(pass.v_sums, pass.call.keep_scale, found.weights, other.valued);
@@ -96,8 +96,9 @@ struct SumBiasGradient {
                       (own.query + offset.query) * kPlainTile};
       const int cell = key >> call.plan.cell_shift;
       if (((cells_at(call.plan, row, cell / 32).seen >> (cell % 32)) & 1U) == 0) continue;
-      const Tile tile{static_cast<Key>(row.head), static_cast<Key>(row.query), key, true,
-                      block_at(call.plan, row).is_biased};
+      const Tile tile{
+          static_cast<Key>(row.head), static_cast<Key>(row.query), key,
+          kIsPartial | kHasOptions | (block_at(call.plan, row).is_biased ? kIsBiased : 0)};
       const TileGradients<T, Owner::kKeys> found(
           pass, row.batch, tile, tiles, [&](const auto& /*pairs*/, const Values& gradients) {
             Values::for_each(
@@ -113,9 +114,8 @@ struct SumBiasGradient {
         of_key[0] = sum_of_lanes<4>(total);
       }
     }
-    const Tile tile{static_cast<Key>(own.head), static_cast<Key>(own.query * kPlainTile), key,
-                    false, false};
-    Pairs<T, Owner::kKeys, 16, kPlainTile>(call, own.batch, tile, Tiles::first_row(), tiles.states)
+    const Tile tile{static_cast<Key>(own.head), static_cast<Key>(own.query * kPlainTile), key, 0};
+    tiles.template pairs<Owner::kKeys>(call, own.batch, tile)
         .template for_each_entry<T>(bias, [&](int row, int column, T& entry) {
           if (bias.shape[2] > 1 || (column == 0 && Values::first_column() == 0))
             entry = sums.at[row][column];

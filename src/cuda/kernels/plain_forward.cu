@@ -1,4 +1,4 @@
-// The forward pass without tensor cores. A thread block owns 64 queries of one head.
+// The forward pass without tensor cores. A thread block owns 64 queries.
 #include "cuda/kernels/plain_tiles.h"
 #include "cuda/kernels/softmax.h"
 
@@ -13,19 +13,18 @@ struct PlainForward {
 
   static MASKWISE_DEVICE void run(const Forward& pass) {
     const Call& call = pass.call;
-    const RowId first = blocks_of<kPlainTile>(call, Owner::kQueries).first(Owner::kQueries);
-    KeyWalk<kPlainTile, kPlainTile> walk(call, first);
-    if (!walk.owns(0)) return;
+    const Share share = Shares<kPlainTile>{pass}.own();
+    const RowId first = share.first;
+    KeyWalk<kPlainTile, kPlainTile> walk(call, share);
+    if (walk.row(0).query >= call.shape.queries) return;
 
     Tiles& tiles = *shared_at<Tiles>(0);
-    if (thread_index() < kPlainTile) {
-      tiles.states[thread_index()] =
-          state_of<T>(call, {first.batch, first.head, first.query + thread_index()});
-    }
-    const auto own = [&](const Tensor& tensor) {
-      return Tokens{tensor, first.batch, first.head, static_cast<Key>(first.query)};
+    if (thread_index() < kPlainTile)
+      tiles.states[thread_index()] = state_of<T>(call, walk.row(thread_index()));
+    const auto own = [&](const Tensor& tensor, RowId from) {
+      return Tokens{tensor, from.batch, from.head, static_cast<Key>(from.query), &call};
     };
-    const Tokens sums = own(pass.sums);
+    const Tokens sums = own(pass.sums, share.place_of(first));
     const auto for_each_sum = [&](const auto& use) {
       for (int feature = 0; feature < sums.features(); feature += kPlainTile) {
         Tiles::for_each_own(sums, feature, [&](int row, int /*column*/, int at) {
@@ -41,30 +40,27 @@ struct PlainForward {
         return Tokens{tensor, first.batch, tile.head / call.group, tile.key};
       };
       sync_block();
-      if (tile.is_partial)
-        tiles.bits.template fill<kThreads>(call.plan, first.batch, tile, [](int) { return true; });
-      auto scores = tiles.dots(own(call.q), visiting(call.k));
+      if (tile.is_partial()) {
+        tiles.bits.template fill<kThreads>(call.plan, tile.key,
+                                           [&](int row) { return walk.row(row); });
+      }
+      auto scores = tiles.dots(own(call.q, first), visiting(call.k));
 
-      const Pairs<T, Owner::kQueries, 16, kPlainTile> pairs(call, first.batch, tile,
-                                                            Tiles::first_row(), tiles.states);
+      const auto pairs = tiles.template pairs<Owner::kQueries>(call, first.batch, tile);
       pairs.template score<true>(scores, [](int, int, T) {});
-      if (tile.is_partial) pairs.hide(tiles.bits, scores, -kInfinity<T>);
+      if (tile.is_partial()) pairs.hide(tiles.bits, scores, -kInfinity<T>);
       T shrink[2] = {};
       softmax.weigh(scores, [&](int row, T factor) { shrink[row] = factor; });
-      if (call.drops) {
-        pairs.with_dropout([&](int row, int column, bool is_kept) {
-          scores.at[row][column] = is_kept ? scores.at[row][column] : 0;
-        });
-      }
-      if (tile.is_partial) pairs.hide(tiles.bits, scores, kLeftOut<T>);
+      if (call.drops) pairs.drop(scores);
+      if (tile.is_partial()) pairs.hide(tiles.bits, scores, kLeftOut<T>);
       tiles.add_product(sums, shrink, 1, scores, visiting(call.v));
     }
 
     T factors[2] = {};
-    softmax.finish(pass, walk, first, Tiles::first_row(),
-                   [&](int row, RowId /*id*/, T factor) { factors[row] = factor; });
+    softmax.finish(pass, walk, share, Tiles::first_row(),
+                   [&](int row, const Row& /*out*/, T factor) { factors[row] = factor; });
     for_each_sum([&](int row, int feature, const T& sum) {
-      own(pass.out)[Tiles::own_row(row)].set(feature, sum * factors[row]);
+      own(pass.out, share.place_of(first))[Tiles::own_row(row)].set(feature, sum * factors[row]);
     });
   }
 };
@@ -73,8 +69,7 @@ struct PlainForward {
 
 void forward_plainly(const Stream& stream, const Forward& pass) {
   with_sum_type(pass.call.q.dtype, [&]<class T>(T) {
-    launch<PlainForward<T>>(stream, blocks_of<kPlainTile>(pass.call, Owner::kQueries).count(),
-                            sizeof(PlainTiles<T>), pass);
+    launch<PlainForward<T>>(stream, Shares<kPlainTile>{pass}.count(), sizeof(PlainTiles<T>), pass);
   });
 }
 

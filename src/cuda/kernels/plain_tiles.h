@@ -15,9 +15,17 @@ struct Tokens {
   Index batch;
   Index head;
   Key first;
+  const Call* packing = nullptr;  // For a forward pass's queries, which may span several heads.
 
-  MASKWISE_DEVICE bool has(int token) const { return first + token < tensor.shape[2]; }
-  MASKWISE_DEVICE Row operator[](int token) const { return tensor.row(batch, head, first + token); }
+  MASKWISE_DEVICE RowId id(int token) const {
+    const RowId row{batch, head, first + token};
+    return packing != nullptr ? unpacked(*packing, row) : row;
+  }
+  MASKWISE_DEVICE bool has(int token) const { return id(token).query < tensor.shape[2]; }
+  MASKWISE_DEVICE Row operator[](int token) const {
+    const RowId row = id(token);
+    return tensor.row(row.batch, row.head, row.query);
+  }
   MASKWISE_DEVICE int features() const { return static_cast<int>(tensor.shape[3]); }
 };
 
@@ -31,6 +39,12 @@ class PlainTiles {
   TileBits<kPlainTile, kPlainTile> bits;
 
   static MASKWISE_DEVICE int first_row() { return warp_index() * 16; }
+
+  template <Owner kOwner>
+  MASKWISE_DEVICE auto pairs(const Call& call, Index batch, const Tile& tile) const {
+    return pairs_of<kOwner>(Values{}, call, batch, tile, first_row(),
+                            [this](int row) { return states[row]; });
+  }
 
   /// The dot product of each of the first tokens with each of the second. It begins with a barrier,
   /// even if there are no features.
@@ -92,15 +106,13 @@ class PlainTiles {
   template <bool kTransposed>
   static MASKWISE_DEVICE void load(const Tokens& tokens, int first_feature, Square& to) {
     const int column = thread_index() % kPlainTile;
-    with_float_type(tokens.tensor.dtype, [&]<class Stored>(Stored) {
-      if constexpr ((sizeof(Stored) == 8) == (sizeof(T) == 8)) {
-        MASKWISE_UNROLLED_BY(8)
-        for (int token = thread_index() / kPlainTile; token < kPlainTile;
-             token += kPlainThreads / kPlainTile) {
-          const bool is_inside = tokens.has(token) && first_feature + column < tokens.features();
-          (kTransposed ? to[column][token] : to[token][column]) =
-              is_inside ? convert<T>(tokens[token].template at<Stored>(first_feature + column)) : 0;
-        }
+    with_stored_type<T>(tokens.tensor, [&]<class Stored>(Stored) {
+      MASKWISE_UNROLLED_BY(8)
+      for (int token = thread_index() / kPlainTile; token < kPlainTile;
+           token += kPlainThreads / kPlainTile) {
+        const bool is_inside = tokens.has(token) && first_feature + column < tokens.features();
+        (kTransposed ? to[column][token] : to[token][column]) =
+            is_inside ? convert<T>(tokens[token].template at<Stored>(first_feature + column)) : 0;
       }
     });
   }

@@ -4,16 +4,76 @@
 namespace maskwise::detail::gpu {
 namespace {
 
-/// A warp takes a row, or one of those that fill a head's last block.
+/// A thread block takes a block of rows, with those that fill a head's last one, and a thread a
+/// row.
 template <class T>
 struct PrepareRows {
   using Arguments = Preparation;
-  static constexpr int kThreads = 128;
+  static constexpr int kThreads = kBlockRows;
+  static constexpr int kTeam = 8;  // Of lanes that read their rows together, one after another.
+
+  /// A lane's part of the dot product of two rows, whose order depends on their size alone.
+  template <class Stored>
+  static MASKWISE_DEVICE T part_of_dot(const Row& a, const Row& b) {
+    constexpr int kInPiece = kCopyBytes / sizeof(Stored);
+    struct alignas(kCopyBytes) Piece {
+      Stored at[kInPiece];
+    };
+    const auto piece_of = [](const Row& row, int first) {
+      if (row.stride == sizeof(Stored) && row.size % kInPiece == 0 &&
+          reinterpret_cast<std::uintptr_t>(row.data) % kCopyBytes == 0)
+        return row.at<Piece>(first);
+      Piece piece{};
+      MASKWISE_UNROLLED
+      for (int at = 0; at < kInPiece; ++at) {
+        if (first + at < row.size) piece.at[at] = row.at<Stored>(first + at);
+      }
+      return piece;
+    };
+    T sum = 0;
+    for (int first = lane_index() % kTeam * kInPiece; first < a.size; first += kTeam * kInPiece) {
+      const Piece pieces[2] = {piece_of(a, first), piece_of(b, first)};
+      MASKWISE_UNROLLED
+      for (int at = 0; at < kInPiece; ++at)
+        sum += convert<T>(pieces[0].at[at]) * convert<T>(pieces[1].at[at]);
+    }
+    return sum;
+  }
+
+  /// Of the thread's row of the output with its gradient.
+  static MASKWISE_DEVICE T dot_of_own(const Preparation& a, RowId first) {
+    T own = 0;
+    with_stored_type<T>(a.out, [&]<class Stored>(Stored) {
+      MASKWISE_UNROLLED_BY(1)
+      for (int turn = 0; turn < kTeam; ++turn) {
+        const Index query = first.query + (Index{thread_index()} / kTeam * kTeam) + turn;
+        const T part = query < a.call.shape.queries
+                           ? part_of_dot<Stored>(a.out.row(first.batch, first.head, query),
+                                                 a.out_gradient.row(first.batch, first.head, query))
+                           : 0;
+        const T sum = sum_of_lanes<kTeam>(part);
+        if (turn == lane_index() % kTeam) own = sum;
+      }
+    });
+    return own;
+  }
+
+  static MASKWISE_DEVICE void clear(const Tensor& sums, RowId first) {
+    struct alignas(kCopyBytes) Piece {
+      float at[4];
+    };
+    auto* pieces = reinterpret_cast<Piece*>(sums.row(first.batch, first.head, first.query).data);
+    const Index rows = smaller(Index{kBlockRows}, sums.shape[2] - first.query);
+    const auto count = static_cast<int>(rows * sums.shape[3] / 4);
+    for (int at = thread_index(); at < count; at += kThreads) pieces[at] = {};
+  }
 
   static MASKWISE_DEVICE void run(const Preparation& a) {
     const Call& call = a.call;
-    const Index job = job_of_warp<PrepareRows>();
-    const RowId id = call.state_grid().id(job);
+    const RowId first = blocks_of<kBlockRows>(call, Owner::kQueries).first(Owner::kQueries);
+    if (a.q_sums) clear(a.q_sums, first);
+    const T dot = dot_of_own(a, first);
+    const RowId id{first.batch, first.head, first.query + thread_index()};
     const auto row_of = [&](const Tensor& tensor) {
       return tensor.row(id.batch, id.head, id.query);
     };
@@ -23,20 +83,14 @@ struct PrepareRows {
     T from_lse = 0;
     // The total is 0 for a row that sees nothing, or only scores of -inf.
     if (is_real && row_of(a.statistics).template at<T>(1) != 0) {
-      T products = 0;
-      for (int feature = lane_index(); feature < a.out.shape[3]; feature += kLanes) {
-        products += row_of(a.out).template get<T>(feature) *
-                    row_of(a.out_gradient).template get<T>(feature);
-      }
       if (a.lse_gradient) from_lse = row_of(a.lse_gradient).template at<T>(0);
       state.largest = row_of(a.statistics).template at<T>(0);
-      state.inverse = 1 / row_of(a.statistics).template at<T>(1);
-      state.delta = sum_of_lanes(products) - from_lse;
+      state.log2_total = std::log2(row_of(a.statistics).template at<T>(1));
+      state.delta = dot - from_lse;
       const T sink = call.sinks ? call.sinks.row(0, 0, 0).get<T>(id.head) : -kInfinity<T>;
-      to_sink = -exp_of(sink - state.largest) * state.inverse * state.delta;
+      to_sink = -weight_of(sink, state) * state.delta;
     }
-    if (lane_index() > 0) return;
-    static_cast<RowState<T>*>(a.states)[job] = state;
+    *reinterpret_cast<RowState<T>*>(address_of(a.states, id)) = state;
     if (is_real && a.sink_gradients) row_of(a.sink_gradients).template at<T>(0) = to_sink;
     if (is_real && a.row_gradients) row_of(a.row_gradients).template at<T>(0) = from_lse - to_sink;
   }
@@ -48,7 +102,7 @@ struct FindViewers {
 
   struct Arguments {
     PlanView plan;
-    Viewers* viewers;
+    Range* viewers;
   };
 
   static constexpr RowGrid jobs(const PlanView& plan) {
@@ -71,7 +125,7 @@ struct FindViewers {
     }
     end = largest_of_lanes(end);
     begin = smaller(smallest_of_lanes(begin), end);
-    if (lane_index() == 0) a.viewers[job] = {begin, end};
+    if (lane_index() == 0) a.viewers[job] = {Index{begin} * kBlockRows, Index{end} * kBlockRows};
   }
 };
 
@@ -108,11 +162,12 @@ struct SumRows {
 
 void prepare_rows(const Stream& stream, const Preparation& preparation) {
   with_sum_type(preparation.call.q.dtype, [&]<class T>(T) {
-    launch_warps<PrepareRows<T>>(stream, preparation.call.state_grid().rows(), 0, preparation);
+    launch<PrepareRows<T>>(stream, blocks_of<kBlockRows>(preparation.call, Owner::kQueries).count(),
+                           0, preparation);
   });
 }
 
-void find_viewers(const Stream& stream, const PlanView& plan, Viewers* viewers) {
+void find_viewers(const Stream& stream, const PlanView& plan, Range* viewers) {
   launch_warps<FindViewers>(stream, FindViewers::jobs(plan).rows(), 0, {plan, viewers});
 }
 

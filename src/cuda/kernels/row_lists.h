@@ -51,7 +51,7 @@ class RowWarp {
   /// The dot product of a row with the lane's key's row of `tensor`.
   MASKWISE_DEVICE T dot(const Row& row, const Tensor& tensor) const {
     T own = 0;
-    with_stored_type(tensor, [&]<class Stored>(Stored) {
+    with_stored_type<T>(tensor, [&]<class Stored>(Stored) {
       for (int first = 0; first < size_; first += kKeysInFlight) {
         T sums[kKeysInFlight] = {};
         for (int feature = lane_index(); feature < row.size; feature += kLanes) {
@@ -76,10 +76,9 @@ class RowWarp {
 
   /// The score of the lane's key, and the softcap's derivative there.
   MASKWISE_DEVICE T score(const RowState<T>& state, bool is_biased, Key key, T& slope) const {
-    T score = dot(own_row(call_.q), call_.k) * static_cast<T>(call_.scale);
-    const auto cap = static_cast<T>(call_.softcap);
+    T score = times(dot(own_row(call_.q), call_.k), call_.scale.as<T>());
     slope = 1;
-    if (cap > 0) score = cap_score(score, cap, 1 / cap, slope);
+    if (call_.caps) score = cap_score(call_, score, slope);
     for_each_bias(call_.plan, is_biased,
                   [&](const Tensor& bias) { score += own_row(bias).template get<T>(key); });
     for (const Listed& bias : call_.plan.listed_biases) score += listed_bias<T>(bias, row_, key);
@@ -90,7 +89,7 @@ class RowWarp {
   /// sums = sums * shrink + the keys' rows of `tensor`, each times its lane's weight.
   MASKWISE_DEVICE void add_weighted(T shrink, T weight, const Tensor& tensor) const {
     publish(weight);
-    with_stored_type(tensor, [&]<class Stored>(Stored) {
+    with_stored_type<T>(tensor, [&]<class Stored>(Stored) {
       for (int feature = lane_index(); feature < tensor.shape[3]; feature += kLanes) {
         T sum = 0;
         MASKWISE_UNROLLED_BY(8)
@@ -124,13 +123,6 @@ class RowWarp {
     T weights[kLanes];
     Key keys[kSpareKeys + kChunkKeys];
   };
-
-  template <class Use>
-  static MASKWISE_DEVICE void with_stored_type(const Tensor& tensor, const Use& use) {
-    with_float_type(tensor.dtype, [&]<class Stored>(Stored) {
-      if constexpr ((sizeof(Stored) == 8) == (sizeof(T) == 8)) use(Stored{});
-    });
-  }
 
   /// Lists the keys of all lanes' words after the `count` that are there, and returns the new
   /// count.

@@ -32,7 +32,7 @@ struct RowForward {
       const bool is_dropped = call.drops && !is_kept(call, state.hash, hash_of_key(call.plan, key));
       warp.add_weighted(shrink, is_dropped ? 0 : weight, call.v);
     });
-    const T factor = finish_row(pass, row, largest, sum_of_lanes(total), lane_index() == 0);
+    const T factor = finish_row(pass, row, row, largest, sum_of_lanes(total), lane_index() == 0);
     const Row out = warp.own_row(pass.out);
     for (int feature = lane_index(); feature < out.size; feature += kLanes)
       out.set(feature, warp.sums()[feature] * factor);
@@ -54,20 +54,20 @@ struct RowBackward {
     const RowState<T> state = *states_from<T>(pass, row);
     RowWarp<T> warp(call, row, call.q.shape[3]);
     const Row out_gradient = warp.own_row(pass.out_gradient);
-    const auto keep_scale = static_cast<T>(call.keep_scale);
+    const T keep_scale = call.keep_scale.as<T>();
     warp.for_each_group([&](Key key, bool has_key) {
       T slope = 0;
-      const T weight =
-          exp_of(warp.score(state, block.is_biased, key, slope) - state.largest) * state.inverse;
+      const T weight = weight_of(warp.score(state, block.is_biased, key, slope), state);
       const T weight_gradient = warp.dot(out_gradient, call.v) * keep_scale;
       const bool is_dropped = call.drops && !is_kept(call, state.hash, hash_of_key(call.plan, key));
       T gradient = weight * ((is_dropped ? 0 : weight_gradient) - state.delta);
       if (pass.bias_gradient && has_key)
         atomic_add(&warp.own_row(pass.bias_gradient).template at<T>(key), gradient);
-      gradient *= slope * static_cast<T>(call.scale);
+      gradient *= pass.scales_sums_last ? slope : slope * call.scale.as<T>();
       warp.add_weighted(1, gradient, call.k);
       warp.scatter(gradient, warp.own_row(call.q), pass.k_sums);
-      warp.scatter(is_dropped ? 0 : weight * keep_scale, out_gradient, pass.v_sums);
+      const T kept = pass.scales_sums_last ? weight : weight * keep_scale;
+      warp.scatter(is_dropped ? 0 : kept, out_gradient, pass.v_sums);
     });
     const Row sums = warp.own_row(pass.q_sums);
     for (int feature = lane_index(); feature < sums.size; feature += kLanes)

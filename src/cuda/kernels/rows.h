@@ -8,12 +8,23 @@
 
 namespace maskwise::detail::gpu {
 
+/// exp(x * scale).
 template <class T>
-MASKWISE_DEVICE T exp_of(T x) {
+MASKWISE_DEVICE T exp_of(T x, T scale = 1) {
   if constexpr (std::is_same_v<T, float>) {
-    return quick_exp2(x * std::numbers::log2e_v<float>);
+    return quick_exp2(x * (scale * std::numbers::log2e_v<float>));
   } else {
-    return std::exp(x);
+    return std::exp(x * scale);
+  }
+}
+
+template <class T>
+MASKWISE_DEVICE T weight_of(T score, const RowState<T>& state) {
+  const T exponent = ((score - state.largest) * std::numbers::log2e_v<T>)-state.log2_total;
+  if constexpr (std::is_same_v<T, float>) {
+    return quick_exp2(exponent);
+  } else {
+    return std::exp2(exponent);
   }
 }
 
@@ -40,7 +51,7 @@ MASKWISE_DEVICE RowState<T> state_of(const Call& call, RowId row) {
 
 template <class T>
 MASKWISE_DEVICE const RowState<T>* states_from(const Backward& pass, RowId row) {
-  return static_cast<const RowState<T>*>(pass.states) + pass.call.state_grid().index(row);
+  return reinterpret_cast<const RowState<T>*>(address_of(pass.states, row));
 }
 
 MASKWISE_DEVICE std::uint32_t hash_of_key(const PlanView& plan, Key key) {
@@ -55,10 +66,10 @@ MASKWISE_DEVICE bool is_kept(const Call& call, RowHash row, std::uint32_t key_ha
 
 /// Returns the capped score, and gives the cap's derivative there.
 template <class T>
-MASKWISE_DEVICE T cap_score(T score, T cap, T inverse_cap, T& slope) {
-  const T squashed = std::tanh(score * inverse_cap);
+MASKWISE_DEVICE T cap_score(const Call& call, T score, T& slope) {
+  const T squashed = std::tanh(score * call.inverse_softcap.as<T>());
   slope = 1 - (squashed * squashed);
-  return squashed * cap;
+  return times(squashed, call.softcap.as<T>());
 }
 
 /// Calls `use(array)` for the arrays that are added to the scores of a block.
@@ -80,22 +91,18 @@ MASKWISE_DEVICE T listed_bias(const Listed& bias, RowId row, Key key) {
   return at < end && bias.keys[at] == key ? convert<T>(bias.values[at]) : 0;
 }
 
-MASKWISE_DEVICE BlockSummary block_at(const PlanView& plan, RowId row) {
-  return plan.blocks != nullptr ? plan.blocks[plan.block_of(row)]
-                                : BlockSummary{0, plan.keys, 1, false};
-}
-
 MASKWISE_DEVICE bool is_sparse(const Call& call, const BlockSummary& block) {
   return block.density < call.sparse_below;
 }
 
 /// Joins the sink to a row's softmax, and returns the factor for its sums. One of the threads that
-/// share the row `writes` its statistics.
+/// share the row `writes` its statistics, at `place`.
 template <class T>
-MASKWISE_DEVICE T finish_row(const Forward& pass, RowId row, T largest, T total, bool writes) {
+MASKWISE_DEVICE T finish_row(const Forward& pass, RowId row, RowId place, T largest, T total,
+                             bool writes) {
   const Call& call = pass.call;
   const RowSummary summary = summary_of(call.plan, row);
-  auto factor = static_cast<T>(call.keep_scale);
+  T factor = call.keep_scale.as<T>();
   if (summary.begin == summary.end) {
     largest = 0;
   } else if (call.sinks) {
@@ -106,13 +113,21 @@ MASKWISE_DEVICE T finish_row(const Forward& pass, RowId row, T largest, T total,
     factor *= shrink;
   }
   if (writes && pass.lse)
-    pass.lse.row(row.batch, row.head, row.query).at<T>(0) = largest + std::log(total);
+    pass.lse.row(place.batch, place.head, place.query).at<T>(0) = largest + std::log(total);
   if (writes && pass.statistics) {
-    const Row statistics = pass.statistics.row(row.batch, row.head, row.query);
+    const Row statistics = pass.statistics.row(place.batch, place.head, place.query);
     statistics.at<T>(0) = largest;
     statistics.at<T>(1) = total;
   }
   return total == 0 ? 0 : factor / total;
+}
+
+/// Calls `use` with a value of a tensor's type, which is one of those whose sums are kept in T.
+template <class T, class Use>
+MASKWISE_DEVICE void with_stored_type(const Tensor& tensor, const Use& use) {
+  with_float_type(tensor.dtype, [&]<class Stored>(Stored) {
+    if constexpr ((sizeof(Stored) == 8) == (sizeof(T) == 8)) use(Stored{});
+  });
 }
 
 /// Calls `use` with a value of the type that a call's sums are kept in.

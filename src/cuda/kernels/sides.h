@@ -30,7 +30,7 @@ MASKWISE_DEVICE auto walk_of(const Backward& pass, RowId first) {
   if constexpr (kOwner == Owner::kKeys) {
     return QueryWalk<kVisitors, kOwned>(pass, first);
   } else {
-    return KeyWalk<kOwned, kVisitors>(pass.call, first);
+    return KeyWalk<kOwned, kVisitors>(pass.call, {first});
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/fragment.h"
 #include "cuda/kernels/rows.h"
+#include "cuda/kernels/shares.h"
 
 namespace maskwise::detail::gpu {
 
@@ -12,7 +13,9 @@ class Softmax {
  public:
   static constexpr int kRows = kMatrixRows / 8;
 
-  MASKWISE_DEVICE Softmax() {
+  /// The scores that it is given have yet to be multiplied by `scale`, which is positive. That then
+  /// costs nothing, since exp multiplies anyway.
+  MASKWISE_DEVICE explicit Softmax(T scale = 1) : scale_(scale) {
     MASKWISE_UNROLLED
     for (int row = 0; row < kRows; ++row) largest_[row] = kLowest<T>;
   }
@@ -28,8 +31,8 @@ class Softmax {
       largest = largest_of_lanes<4>(largest);
       T total = 0;
       MASKWISE_UNROLLED
-      for (T& score : scores.at[row]) total += score = exp_of(score - largest);
-      const T factor = exp_of(largest_[row] - largest);
+      for (T& score : scores.at[row]) total += score = exp_of(score - largest, scale_);
+      const T factor = exp_of(largest_[row] - largest, scale_);
       totals_[row] = (totals_[row] * factor) + total;
       largest_[row] = largest;
       shrink(row, factor);
@@ -37,22 +40,24 @@ class Softmax {
   }
 
   /// For each of the lane's rows that the walk owns, writes its statistics and calls
-  /// `write(row, id, factor)`. The warp's rows begin at `first_row` of the block that begins at
-  /// `first`.
+  /// `write(row, out, factor)`. The warp's rows begin at `first_row` of the block's.
   template <class Walk, class Write>
-  MASKWISE_DEVICE void finish(const Forward& pass, const Walk& walk, RowId first, int first_row,
-                              const Write& write) const {
+  MASKWISE_DEVICE void finish(const Forward& pass, const Walk& walk, const Share& share,
+                              int first_row, const Write& write) const {
     MASKWISE_UNROLLED
     for (int row = 0; row < kRows; ++row) {
       const T total = sum_of_lanes<4>(totals_[row]);
-      const int in_block = first_row + (8 * row) + (lane_index() / 4);
-      if (!walk.owns(in_block)) continue;
-      const RowId id{first.batch, first.head, first.query + in_block};
-      write(row, id, finish_row(pass, id, largest_[row], total, lane_index() % 4 == 0));
+      const RowId id = walk.row(first_row + (8 * row) + (lane_index() / 4));
+      if (id.query >= pass.call.shape.queries) continue;
+      const RowId place = share.place_of(id);
+      const T largest = larger(times(largest_[row], scale_), kLowest<T>);
+      write(row, pass.out.row(place.batch, place.head, place.query),
+            finish_row(pass, id, place, largest, total, lane_index() % 4 == 0));
     }
   }
 
  private:
+  T scale_;
   T largest_[kRows] = {};
   T totals_[kRows] = {};
 };

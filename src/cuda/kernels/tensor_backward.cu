@@ -1,214 +1,215 @@
 // The backward pass on the tensor cores; sides.h has its terms. The owner's tokens are the rows of
 // every product, so weights and gradients go from one to the next in registers. The next visitors
-// arrive while these are worked on.
+// arrive during the last products of these.
 //
 // The keys' kernel can also add up the queries' gradients, in any order. Otherwise the queries'
 // kernel repeats two of its products to get them.
 #include "cuda/kernels/pairs.h"
 #include "cuda/kernels/sides.h"
-#include "cuda/kernels/tensor_tiles.h"
+#include "cuda/kernels/tensor_launch.h"
+#include "cuda/kernels/tensor_products.h"
 
 namespace maskwise::detail::gpu {
 namespace {
 
-template <class Half, int kWidth, Owner kOwner>
+template <class Element, int kWidth, Owner kOwner>
 struct TensorBackward {
   using Arguments = Backward;
-  static constexpr int kThreads = kTensorThreads;
+  static constexpr int kWarps = 8;
+  static constexpr int kThreads = kWarps * kLanes;
   static constexpr bool kByKey = kOwner == Owner::kKeys;
 
-  // A warp's two sums of 16 x 128 take half of its registers. For wider heads, two warps make the
-  // same scores, and each keeps half of the features.
-  static constexpr int kWarpWidth = std::min(kWidth, 128);
-  static constexpr int kParts = kWidth / kWarpWidth;
-  static constexpr int kOwned = 64 / kParts;
-  static constexpr int kVisitors = 4096 / kWidth;
+  // The two owned tiles take up to 64 KiB. Past 256 bytes a row, that is half as many tokens: two
+  // warps then make the same scores, and each keeps half of the features.
+  static constexpr int kRowBytes = kWidth * sizeof(Element);
+  static constexpr int kParts = kRowBytes <= 256 ? 1 : 2;
+  static constexpr int kOwned = 16 * kWarps / kParts;
+  static constexpr int kWarpWidth = kWidth / kParts;
+  // As many as fit in the rest of 96 KiB: three tiles of theirs, and one of gradients.
+  static constexpr int kSpareBytes = (96 << 10) - (2 * kOwned * kRowBytes);
+  static constexpr int kVisitors = std::bit_floor<unsigned>(
+      std::min<int>(kBlockRows, kSpareBytes / ((3 * kRowBytes) + (kOwned * sizeof(Element)))));
   static constexpr int kQueries = kByKey ? kVisitors : kOwned;
+  static constexpr int kKeys = kByKey ? kOwned : kVisitors;
 
-  using Owned = SharedTile<kOwned, kWidth>;
-  using Visitors = SharedTile<kVisitors, kWidth>;
-  using Exchange = SharedTile<kOwned, kVisitors>;
-  using Bits = TileBits<kQueries, kByKey ? kOwned : kVisitors>;
+  using Owned = SharedTile<Element, kOwned, kWidth>;
+  using Visitors = SharedTile<Element, kVisitors, kWidth>;
+  using Exchange = SharedTile<Element, kOwned, kVisitors>;
+  using Bits = TileBits<kQueries, kKeys>;
   using Sums = Fragment<float, 16, kWarpWidth>;
-  using TilePairs = Pairs<float, kOwner, 16, kVisitors>;
-  using Values = typename TilePairs::Values;
-  using Left = Operand<16, kVisitors>;
+  using Values = Fragment<float, 16, kVisitors>;
+  using Rounded = Weights<Element, 16, kVisitors>;
 
-  /// What one tile's visitors bring, in shared memory. There are two.
-  struct Stage {
-    static constexpr int kStateBytes = kQueries * sizeof(RowState<float>);
-    static constexpr int kBytes = (2 * Visitors::kBytes) + kStateBytes + sizeof(Bits);
-
-    int offset;
-
-    constexpr Visitors scored() const { return {offset}; }
-    constexpr Visitors valued() const { return {offset + Visitors::kBytes}; }
-    constexpr int states() const { return offset + (2 * Visitors::kBytes); }
-    MASKWISE_DEVICE Bits& bits() const { return *shared_at<Bits>(states() + kStateBytes); }
-  };
-
-  static constexpr int kExchangeAt = 2 * Owned::kBytes;
-  static constexpr int kStagesAt = kExchangeAt + (kByKey ? Exchange::kBytes : 0);
-  static constexpr int kSharedBytes = kStagesAt + (2 * Stage::kBytes);
-  static_assert(kSharedBytes <= kMostSharedBytes && Stage::kBytes % kCopyBytes == 0);
+  // Only the visitors' first tensor is still in use while the next ones arrive, so it has two
+  // tiles.
+  static constexpr int kValuedAt = 2 * Owned::kBytes;
+  static constexpr int kScoredAt = kValuedAt + Visitors::kBytes;
+  static constexpr int kExchangeAt = kScoredAt + (2 * Visitors::kBytes);
+  static constexpr int kStatesAt = kExchangeAt + (kByKey ? Exchange::kBytes : 0);
+  static constexpr int kBitsAt = kStatesAt + (kQueries * sizeof(RowState<float>));
+  static constexpr int kSharedBytes = kBitsAt + sizeof(Bits);
 
   static MASKWISE_DEVICE void start_loading(const Backward& pass, Index batch, const Tile& tile,
-                                            Stage stage) {
+                                            Visitors scored, Visitors valued) {
     const Side visitors = side_of(pass, tile, other_than(kOwner));
-    stage.scored().start_loading(visitors.scored, batch, visitors.head, visitors.first);
-    stage.valued().start_loading(visitors.valued, batch, visitors.head, visitors.first);
-    static_assert(Stage::kStateBytes <= kThreads * kCopyBytes);
-    if (const int byte = thread_index() * kCopyBytes; byte < Stage::kStateBytes) {
-      const void* states = states_from<float>(pass, {batch, tile.head, tile.query});
-      start_copy(stage.states() + byte, static_cast<const std::byte*>(states) + byte, kCopyBytes);
-    }
-    if (tile.is_partial)
-      stage.bits().template fill<kThreads>(pass.call.plan, batch, tile, [](int) { return true; });
-  }
+    const RowId first{batch, visitors.head, visitors.first};
+    scored.template start_loading<kThreads>(visitors.scored, first);
+    valued.template start_loading<kThreads>(visitors.valued, first);
 
-  /// The keys' warps pass their score gradients through shared memory, and each then takes a
-  /// quarter of the features of all the visiting queries.
-  static MASKWISE_DEVICE void add_to_queries(const Backward& pass, Index batch, const Tile& tile,
-                                             const Left& gradients, bool is_guarded) {
-    constexpr Exchange kExchange{kExchangeAt};
-    if (warp_index() % kParts == 0) {
-      Fragment<float, 16, kVisitors / 2>::for_each([&](int row, int pair) {
-        const int key =
-            (warp_index() / kParts * 16) + Values::first_row() + Values::row_offset(row);
-        *shared_at<std::uint32_t>(kExchange.at(key, Values::first_column() + (8 * pair))) =
-            gradients.squares[pair / 2][0][(pair % 2 * 2) + row];
+    constexpr int kPieces = sizeof(RowState<float>) / kCopyBytes;
+    static_assert(kQueries * kPieces <= kThreads);
+    if (const int piece = thread_index(); piece < kQueries * kPieces) {
+      const void* states = states_from<float>(pass, {batch, tile.head, tile.query});
+      const int byte = piece * kCopyBytes;
+      start_copy(kStatesAt + byte, static_cast<const std::byte*>(states) + byte,
+                 kQueries <= kBlockRows || tile.query + (piece / kPieces) < pass.call.plan.queries);
+    }
+    if (tile.is_partial()) {
+      shared_at<Bits>(kBitsAt)->template fill<kThreads>(pass.call.plan, tile.key, [&](int row) {
+        return RowId{batch, tile.head, tile.query + row};
       });
     }
-    sync_block();
-    using Shares = Fragment<float, 16, kWidth / 4>;
-    const int first_feature = warp_index() * (kWidth / 4);
-    const auto scale = static_cast<float>(pass.call.scale);
+  }
+
+  /// Each warp takes 16 features of some queries. The product is the transpose of their gradient,
+  /// so that eight lanes add to neighbours, and each addition fills four sectors of memory.
+  /// Sums that are not there have no features.
+  static MASKWISE_DEVICE void add_to_queries(const Backward& pass, Index batch, const Tile& tile,
+                                             Owned keys, Exchange gradients, unsigned warp,
+                                             bool is_guarded) {
+    constexpr int kSquares = kWidth / 16 * (kVisitors / 16);
+    constexpr int kJobQueries = kSquares > kWarps ? std::min(kVisitors, 32) : 16;
+    constexpr int kGroups = kVisitors / kJobQueries;
+    constexpr int kJobs = kWidth / 16 * kGroups;
+    using Sum = Fragment<float, 16, kJobQueries>;
     MASKWISE_UNROLLED_BY(1)
-    for (int first_query = 0; first_query < kVisitors; first_query += 16) {
-      Operand<16, kOwned> transposed;
-      MASKWISE_UNROLLED
-      for (int k = 0; k < kOwned / 16; ++k) {
-        kExchange.template load_square<true, Corners::kAcrossFirst>(transposed.squares[k][0],
-                                                                    16 * k, first_query);
-      }
-      Shares shares{};
-      add_product<Half>(shares, transposed, Owned{0}, first_feature, is_guarded);
-      MASKWISE_UNROLLED
-      for (int row = 0; row < Shares::kRows; ++row) {
-        const Key query = tile.query + first_query + Shares::first_row() + Shares::row_offset(row);
-        if (query >= pass.call.plan.queries) continue;
-        auto* sums = reinterpret_cast<float*>(pass.q_sums.row(batch, tile.head, query).data);
-        MASKWISE_UNROLLED
-        for (int column = 0; column < Shares::kColumns; column += 2) {
-          const int feature =
-              first_feature + Shares::first_column() + Shares::column_offset(column);
-          if (feature >= pass.q_sums.shape[3]) continue;  // Rows are padded to an even size.
-          atomic_add_two(sums + feature, shares.at[row][column] * scale,
-                         shares.at[row][column + 1] * scale);
-        }
-      }
+    for (int done = 0; done < kJobs; done += kWarps) {
+      const auto feature = static_cast<int>((done + warp) / kGroups * 16);
+      const auto first_query = static_cast<int>((done + warp) % kGroups * kJobQueries);
+      if (feature >= static_cast<int>(pass.q_sums.shape[3])) return;
+      Sum sum{};
+      add_transposed_product(sum, keys, feature, gradients, first_query, is_guarded);
+      const Key query = tile.query + first_query + Sum::first_column();
+      float* sums = reinterpret_cast<float*>(address_of(pass.q_sums, {batch, tile.head, query})) +
+                    feature + Sum::first_row();
+      const auto add = [&](Key queries_left) {
+        Sum::for_each([&](int row, int column) {
+          const int ahead = Sum::column_offset(column);
+          if (ahead < queries_left)
+            atomic_add(sums + (ahead * kWidth) + Sum::row_offset(row), sum.at[row][column]);
+        });
+      };
+      // Each condition would cost a branch.
+      const Key queries = pass.call.plan.queries;
+      tile.query + kVisitors <= queries ? add(kJobQueries) : add(queries - query);
     }
   }
 
-  /// Writes `factor` times the sums, plus the row kernel's if there are any.
+  /// Writes `factor` times the sums and the row kernel's, if there are any.
   static MASKWISE_DEVICE void write(Sums& sums, float factor, const Tensor& others,
                                     const Tensor& to, RowId first, int first_feature) {
     MASKWISE_UNROLLED
     for (int row = 0; row < Sums::kRows; ++row) {
       const Index token = first.query + Sums::first_row() + Sums::row_offset(row);
       if (token >= to.shape[2]) continue;
-      const auto* other =
-          reinterpret_cast<const float*>(others.row(first.batch, first.head, token).data);
-      MASKWISE_UNROLLED
-      for (int column = 0; column < Sums::kColumns; ++column) {
-        const int feature = first_feature + Sums::first_column() + Sums::column_offset(column);
-        sums.at[row][column] =
-            (sums.at[row][column] * factor) + (feature < others.shape[3] ? other[feature] : 0);
+      if (others) {
+        const Row other = others.row(first.batch, first.head, token);
+        MASKWISE_UNROLLED
+        for (int column = 0; column < Sums::kColumns; ++column) {
+          const int feature = first_feature + Sums::first_column() + Sums::column_offset(column);
+          if (feature < other.size) sums.at[row][column] += other.at<float>(feature);
+        }
       }
-      store_row<Half>(sums.at[row], 1, to.row(first.batch, first.head, token), first_feature);
+      store_row<Element>(sums.at[row], factor, to.row(first.batch, first.head, token),
+                         first_feature);
     }
   }
 
   static MASKWISE_DEVICE void run(const Backward& pass) {
     const Call& call = pass.call;
     const RowId first = blocks_of<kOwned>(call, kOwner).first(kOwner);
-    const int first_row = warp_index() / kParts * 16;
-    const int first_feature = warp_index() % kParts * kWarpWidth;
-    constexpr Owned kScored{0};
-    constexpr Owned kValued{Owned::kBytes};
+    const int warp = held_warp_index();
+    const int first_row = warp / kParts * 16;
+    const int first_feature = warp % kParts * kWarpWidth;
+    const Panels<kRowBytes> layout;
+    const Owned own_scored{0, layout};
+    const Owned own_valued{Owned::kBytes, layout};
+    const Visitors valued{kValuedAt, layout};
+    const Exchange exchange{kExchangeAt, typename Exchange::Layout()};
+    const int exchange_place = Rounded::first_place(first_row);
+    const auto state_at = [](int row) { return shared_at<RowState<float>>(kStatesAt)[row]; };
 
     auto walk = walk_of<kOwner, kOwned, kVisitors>(pass, first);
     Tile tile = walk.next();
     bool own_are_nonfinite = false;
     if (tile.exists()) {
       const Side own = side_of(pass, tile, kOwner);
-      kScored.start_loading(own.scored, first.batch, own.head, own.first);
-      kValued.start_loading(own.valued, first.batch, own.head, own.first);
-      start_loading(pass, first.batch, tile, {kStagesAt});
+      own_scored.template start_loading<kThreads>(own.scored, first);
+      own_valued.template start_loading<kThreads>(own.valued, first);
+      start_loading(pass, first.batch, tile, {kScoredAt, layout}, valued);
       wait_for_copies();
-      own_are_nonfinite = sync_block_any(kScored.template has_nonfinite<Half>());
+      own_are_nonfinite = sync_block_any(own_scored.template has_nonfinite<kThreads>());
     }
 
     Sums scored_sums{};
     Sums valued_sums{};  // NOLINT(misc-const-correctness): it is when queries own the tile.
-    for (int turn = 0; tile.exists(); turn ^= 1) {
-      const Stage stage{kStagesAt + (turn * Stage::kBytes)};
+    for (int turn = 0; tile.exists(); turn ^= Visitors::kBytes) {
+      const Visitors scored{kScoredAt + turn, layout};
       const Tile next = walk.next();
       wait_for_copies();
       const bool is_guarded = sync_block_any(
-          tile.is_partial && (stage.scored().template has_nonfinite<Half>() ||
-                              (kByKey && stage.valued().template has_nonfinite<Half>())));
-      if (next.exists())
-        start_loading(pass, first.batch, next, {kStagesAt + ((turn ^ 1) * Stage::kBytes)});
+          tile.is_partial() && (scored.template has_nonfinite<kThreads>() ||
+                                (kByKey && valued.template has_nonfinite<kThreads>())));
 
       Values weights{};
       Values gradients{};
-      add_dots<Half>(weights, kScored, first_row, stage.scored());
-      add_dots<Half>(gradients, kValued, first_row, stage.valued());
-      const TilePairs pairs(call, first.batch, tile, first_row,
-                            shared_at<RowState<float>>(stage.states()));
-      pairs.template differentiate<false>(stage.bits(), weights, gradients,
+      add_dots(weights, own_scored, first_row, scored);
+      add_dots(gradients, own_valued, first_row, valued);
+      const auto pairs = pairs_of<kOwner>(weights, call, first.batch, tile, first_row, state_at);
+      pairs.template differentiate<false>(*shared_at<Bits>(kBitsAt), weights, gradients,
                                           [&](const Values& found) {
                                             if (kByKey && pass.bias_gradient && first_feature == 0)
                                               pairs.add_to(pass.bias_gradient, found);
                                           });
-      const Left packed = Left::template from<Half>(gradients);
+      const Rounded rounded(gradients);
       if constexpr (kByKey) {
-        add_product<Half>(valued_sums, Left::template from<Half>(weights), stage.valued(),
-                          first_feature, is_guarded);
+        if (first_feature == 0) rounded.store(exchange, exchange_place);
+        Rounded(weights).add_product(valued_sums, valued, first_feature, is_guarded);
       }
-      add_product<Half>(scored_sums, packed, stage.scored(), first_feature, is_guarded);
+      sync_block();
+      if (next.exists())
+        start_loading(pass, first.batch, next, {kScoredAt + (turn ^ Visitors::kBytes), layout},
+                      valued);
+
+      rounded.add_product(scored_sums, scored, first_feature, is_guarded);
       if constexpr (kByKey) {
-        if (pass.q_sums) add_to_queries(pass, first.batch, tile, packed, own_are_nonfinite);
+        add_to_queries(pass, first.batch, tile, own_scored, exchange, warp, own_are_nonfinite);
       }
       tile = next;
     }
 
     const RowId rows{first.batch, first.head, first.query + first_row};
-    write(scored_sums, static_cast<float>(call.scale), kByKey ? pass.k_sums : pass.q_sums,
+    write(scored_sums, call.scale.narrow, kByKey ? pass.k_sums : pass.q_sums,
           kByKey ? pass.k_gradient : pass.q_gradient, rows, first_feature);
     if constexpr (kByKey) {
-      write(valued_sums, static_cast<float>(call.keep_scale), pass.v_sums, pass.v_gradient, rows,
-            first_feature);
+      write(valued_sums, call.keep_scale.narrow, pass.v_sums, pass.v_gradient, rows, first_feature);
     }
   }
 };
 
-template <class Half, int kWidth, Owner kOwner>
+template <Owner kOwner, Widths kWidths>
 void start(const Stream& stream, const Backward& pass) {
-  using Kernel = TensorBackward<Half, kWidth, kOwner>;
-  launch<Kernel>(stream, blocks_of<Kernel::kOwned>(pass.call, kOwner).count(), Kernel::kSharedBytes,
-                 pass);
+  with_tensor_shape<kWidths>(pass.call, [&]<class Element>(Element, auto width) {
+    using Kernel = TensorBackward<Element, decltype(width)::value, kOwner>;
+    launch_tiles<Kernel>(stream, blocks_of<Kernel::kOwned>(pass.call, kOwner).count(), pass);
+  });
 }
 
 }  // namespace
 
 void backward_on_tensor_cores(const Stream& stream, const Backward& pass, Owner owner) {
-  with_tensor_shape(pass.call, [&]<class Half>(Half, auto width) {
-    constexpr int kWidth = decltype(width)::value;
-    owner == Owner::kKeys ? start<Half, kWidth, Owner::kKeys>(stream, pass)
-                          : start<Half, kWidth, Owner::kQueries>(stream, pass);
-  });
+  owner == Owner::kKeys ? start<Owner::kKeys, Widths::kAll>(stream, pass)
+                        : start<Owner::kQueries, Widths::kFew>(stream, pass);
 }
 
 }  // namespace maskwise::detail::gpu

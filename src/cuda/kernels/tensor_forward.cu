@@ -1,104 +1,127 @@
-// The forward pass on the tensor cores. A thread block owns some queries of one head, a quarter for
-// each warp. V arrives while the scores are made, and the next K while V is used.
+// The forward pass on the tensor cores. A thread block owns some queries, a quarter for each warp.
+// V arrives while the scores are made, and the next K while V is used.
 #include "cuda/kernels/pairs.h"
 #include "cuda/kernels/softmax.h"
-#include "cuda/kernels/tensor_tiles.h"
+#include "cuda/kernels/tensor_launch.h"
+#include "cuda/kernels/tensor_products.h"
 
 namespace maskwise::detail::gpu {
 namespace {
 
-template <class Half, int kWidth>
+/// What each of two thread blocks may have on sm_86 and sm_89.
+constexpr int kHalfOfSharedBytes = 49 << 10;
+
+template <class Element, int kWidth, int kWarpRows>
 struct TensorForward {
   using Arguments = Forward;
-  static constexpr int kThreads = kTensorThreads;
-
-  // With 32 rows to a warp, each load from shared memory feeds four products, and not two. The sums
-  // take up to 128 of a thread's 255 registers, and the scores 64 or 32 more.
-  static constexpr int kWarpRows = kWidth <= 128 ? 32 : 16;
+  static constexpr int kThreads = 4 * kLanes;
   static constexpr int kQueries = 4 * kWarpRows;
-  static constexpr int kKeys = kWidth <= 64 ? 64 : 32;
 
-  using Queries = SharedTile<kQueries, kWidth>;
-  using Keys = SharedTile<kKeys, kWidth>;
+  using Queries = SharedTile<Element, kQueries, kWidth>;
+  // Where the sums take 128 of a thread's 255 registers, the scores of 32 keys fit beside them.
+  static constexpr int kMostKeys = kWarpRows * kWidth < 128 * kLanes ? 64 : 32;
+  static constexpr int kKeysThatFit =
+      ((kWidth <= 128 ? kHalfOfSharedBytes : kMostSharedBytes) - Queries::kBytes) /
+      (2 * Queries::kRowBytes);
+  static constexpr int kKeys = std::min<int>(kMostKeys, std::bit_floor<unsigned>(kKeysThatFit));
+  using Keys = SharedTile<Element, kKeys, kWidth>;
   using Bits = TileBits<kQueries, kKeys>;
   using Sums = Fragment<float, kWarpRows, kWidth>;
-  using TilePairs = Pairs<float, Owner::kQueries, kWarpRows, kKeys>;
 
-  static constexpr int kStatesAt = Queries::kBytes + (2 * Keys::kBytes);
-  static constexpr int kBitsAt = kStatesAt + (kQueries * sizeof(RowState<float>));
-  static constexpr int kSharedBytes = kBitsAt + (2 * sizeof(Bits));
-  static_assert(kSharedBytes <= kMostSharedBytes);
+  static constexpr int kBitsAt = Queries::kBytes + (2 * Keys::kBytes);
+  static constexpr int kStatesAt = kBitsAt + sizeof(Bits);
+  static constexpr int kStatesEnd = kStatesAt + (kQueries * sizeof(RowState<float>));
+  // Only dropout and ALiBi read the states. Where there is no room, they work them out each time.
+  static constexpr bool kKeepsStates = kStatesEnd <= kHalfOfSharedBytes || kWidth > 128;
+  static constexpr int kSharedBytes = kKeepsStates ? kStatesEnd : kStatesAt;
 
   static MASKWISE_DEVICE void run(const Forward& pass) {
     const Call& call = pass.call;
-    const RowId first = blocks_of<kQueries>(call, Owner::kQueries).first(Owner::kQueries);
-    const Key key_head = static_cast<Key>(first.head) / call.group;
-    const int first_row = warp_index() * kWarpRows;
-    constexpr Queries kQ{0};
-    constexpr Keys kK{Queries::kBytes};
-    constexpr Keys kV{Queries::kBytes + Keys::kBytes};
-    auto* states = shared_at<RowState<float>>(kStatesAt);
+    const Share share = Shares<kQueries>{pass}.own();
+    const Index batch = share.first.batch;
+    const Key key_head = static_cast<Key>(share.first.head) / call.group;
+    const int first_row = held_warp_index() * kWarpRows;
+    const Panels<Queries::kRowBytes> layout;
+    const Queries q{0, layout};
+    const Keys k{Queries::kBytes, layout};
+    const Keys v{Queries::kBytes + Keys::kBytes, layout};
+    Bits& bits = *shared_at<Bits>(kBitsAt);
 
-    KeyWalk<kQueries, kKeys> walk(call, first);
+    KeyWalk<kQueries, kKeys> walk(call, share);
+    const auto row_of = [&](int row) { return walk.row(row); };
     Tile tile = walk.next();
     if (tile.exists()) {
-      kQ.start_loading(call.q, first.batch, first.head, tile.query);
-      kK.start_loading(call.k, first.batch, key_head, tile.key);
+      q.template start_gathering<kThreads>(call.q, row_of);
+      k.template start_loading<kThreads>(call.k, {batch, key_head, tile.key});
     }
-    if (thread_index() < kQueries) {
-      states[thread_index()] =
-          state_of<float>(call, {first.batch, first.head, first.query + thread_index()});
-    }
+    auto* kept_states = shared_at<RowState<float>>(kStatesAt);
+    if (kKeepsStates && (call.drops || call.plan.slopes) && thread_index() < kQueries)
+      kept_states[thread_index()] = state_of<float>(call, row_of(thread_index()));
+    const auto state_at = [&](int row) {
+      return kKeepsStates ? kept_states[row] : state_of<float>(call, row_of(row));
+    };
 
     Sums sums{};
-    Softmax<float, kWarpRows> softmax;
-    // A warp may still read the last tile's bits when another writes the next's.
-    for (int turn = 0; tile.exists(); turn ^= 1) {
-      Bits& bits = shared_at<Bits>(kBitsAt)[turn];
-      if (tile.is_partial)
-        bits.template fill<kThreads>(call.plan, first.batch, tile,
-                                     [&](int row) { return walk.owns(row); });
+    // All tiles of a walk agree on this.
+    Softmax<float, kWarpRows> softmax(tile.is_only_scaled() ? call.scale.narrow : 1);
+    while (tile.exists()) {
+      if (tile.is_partial()) {
+        sync_warp();  // A warp reads only the bits that it writes.
+        bits.template fill<kThreads>(call.plan, tile.key, row_of);
+      }
       const Tile next = walk.next();
       wait_for_copies();
       sync_block();
-      kV.start_loading(call.v, first.batch, key_head, tile.key);
+      v.template start_loading<kThreads>(call.v, {batch, key_head, tile.key});
 
-      const TilePairs pairs(call, first.batch, tile, first_row, states);
-      typename TilePairs::Values scores{};
-      add_dots<Half>(scores, kQ, first_row, kK);
+      Fragment<float, kWarpRows, kKeys> scores{};
+      add_dots(scores, q, first_row, k);
       wait_for_copies();
-      const bool is_guarded = sync_block_any(tile.is_partial && kV.template has_nonfinite<Half>());
-      if (next.exists()) kK.start_loading(call.k, first.batch, key_head, next.key);
+      const bool is_guarded =
+          sync_block_any(tile.is_partial() && v.template has_nonfinite<kThreads>());
+      if (next.exists()) k.template start_loading<kThreads>(call.k, {batch, key_head, next.key});
 
-      pairs.template score<false>(scores, [](int, int, float) {});
-      if (tile.is_partial) pairs.hide(bits, scores, -kInfinity<float>);
+      const auto pairs = pairs_of<Owner::kQueries>(scores, call, batch, tile, first_row, state_at);
+      if (!tile.is_only_scaled()) pairs.template score<false>(scores, [](int, int, float) {});
+      if (tile.is_partial()) pairs.hide(bits, scores, -kInfinity<float>);
       softmax.weigh(scores, [&](int row, float factor) {
         MASKWISE_UNROLLED
         for (float& sum : sums.at[row]) sum *= factor;
       });
-      if (call.drops) {
-        pairs.with_dropout([&](int row, int column, bool is_kept) {
-          scores.at[row][column] = is_kept ? scores.at[row][column] : 0;
-        });
-      }
+      if (call.drops) pairs.drop(scores);
       if (is_guarded) pairs.hide(bits, scores, kLeftOut<float>);
-      add_product<Half>(sums, Operand<kWarpRows, kKeys>::template from<Half>(scores), kV, 0,
-                        is_guarded);
+      Weights<Element, kWarpRows, kKeys>(scores).add_product(sums, v, 0, is_guarded);
       tile = next;
     }
-    softmax.finish(pass, walk, first, first_row, [&](int row, RowId id, float factor) {
-      store_row<Half>(sums.at[row], factor, pass.out.row(id.batch, id.head, id.query), 0);
+    softmax.finish(pass, walk, share, first_row, [&](int row, const Row& out, float factor) {
+      if (kQueries == kBlockRows && out.dtype == DType::kFloat32) {
+        store_row<float>(sums.at[row], factor, out, 0);
+      } else {
+        store_row<Element>(sums.at[row], factor, out, 0);
+      }
     });
   }
 };
 
+template <class Element, int kWidth, int kWarpRows>
+void start(const Stream& stream, const Forward& pass) {
+  using Kernel = TensorForward<Element, kWidth, kWarpRows>;
+  launch_tiles<Kernel>(stream, Shares<Kernel::kQueries>{pass}.count(), pass);
+}
+
 }  // namespace
 
 void forward_on_tensor_cores(const Stream& stream, const Forward& pass) {
-  with_tensor_shape(pass.call, [&]<class Half>(Half, auto width) {
-    using Kernel = TensorForward<Half, decltype(width)::value>;
-    launch<Kernel>(stream, blocks_of<Kernel::kQueries>(pass.call, Owner::kQueries).count(),
-                   Kernel::kSharedBytes, pass);
+  if (pass.call.shape.queries <= kBlockRows) {
+    with_tensor_shape<Widths::kFew>(pass.call, [&]<class Element>(Element, auto width) {
+      start<Element, decltype(width)::value, 16>(stream, pass);
+    });
+    return;
+  }
+  // With 32 rows to a warp, each load from shared memory feeds four products, and not two.
+  with_tensor_shape<Widths::kAll>(pass.call, [&]<class Element>(Element, auto width) {
+    constexpr int kWidth = decltype(width)::value;
+    start<Element, kWidth, kWidth * sizeof(Element) <= 256 ? 32 : 16>(stream, pass);
   });
 }
 

@@ -144,7 +144,13 @@ class Compiler {
 
   Code compile(const Band& band, const Context& context) {
     vary({false, false, true});
-    return add_rule({.kind = Rule::Kind::kBand, .band = band}, context);
+    if (context.is_nested || context.scope != 0)
+      return add_rule({.kind = Rule::Kind::kBand, .band = band}, context);
+    Diagonals& all = plan_.formula.band;
+    const Range of_first = band.positions({0, 0, shape_.queries, shape_.keys});
+    all.low = static_cast<Key>(std::clamp<Index>(of_first.begin, all.low, Diagonals::kFar));
+    all.high = static_cast<Key>(std::clamp<Index>(of_first.end - 1, -Diagonals::kFar, all.high));
+    return {};
   }
 
   Code compile(const Prefix& prefix, const Context& context) {

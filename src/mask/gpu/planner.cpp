@@ -46,7 +46,7 @@ Compiled compile_with_host(const Mask& mask, const Inventory& parts, const PlanR
 
 /// Gives the summaries their memory, and the rules theirs.
 void lay_out(const Shape& shape, Compiled& compiled, Stream& stream, PlanView& plan) {
-  Axes axes = compiled.axes;
+  Axes axes = compiled.axes | axes_of(plan.grid);
   Index float_bytes = 0;
   for (const Table& table : plan.formula.tables) axes = axes | axes_of(table.grid);
   for (const Tensor& array : plan.formula.floats) {
@@ -117,6 +117,8 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
   if (view.formula.tables.count + view.formula.floats.count + compiled.structure.rules.count > 0) {
     lay_out(shape, compiled, stream, view);
     summarise(stream, compiled.structure, view);
+  } else {
+    view.grid = compiled.axes.grid(shape);
   }
   plan.memory = stream.release();
 

@@ -82,8 +82,25 @@ struct Judged {
   const RowSummary* rows;
 };
 
+/// The pairs whose key, less their query, is from `low` to `high`.
+struct Diagonals {
+  static constexpr Key kFar = 1 << 30;  // No length is greater.
+
+  Key low = -kFar;
+  Key high = kFar;
+
+  constexpr Range keys_of_any(Range queries) const {
+    return {queries.begin + low, queries.end + high};
+  }
+  constexpr Range keys_of_all(Range queries) const {
+    return {queries.end - 1 + low, queries.begin + high + 1};
+  }
+  constexpr Range queries_of_any(Range keys) const { return {keys.begin - high, keys.end - low}; }
+};
+
 /// What the rows of a plan are made from.
 struct Formula {
+  Diagonals band;  // Nothing outside it is shown.
   Few<Table, kMostTables> tables;
   Few<Step, 2 * kMostTables> steps;  // None for a formula that shows everything.
   /// Their sum hides the keys where it lies far below the row's largest, and is added to the rest.
@@ -121,7 +138,7 @@ struct PlanView {
   Formula formula;
 
   RowGrid grid;
-  RowSummary* rows;  // Null, as the next three are, for a plan that hides nothing.
+  RowSummary* rows;  // Null, as the next three are, for a plan that is only a band.
   BlockSummary* blocks;
   Cells* cells;
   Word* bits;  // Each row's keys, if `floats` are so large that this is small beside them.

@@ -3,17 +3,11 @@
 
 #include "base/gpu/kernel.h"
 #include "plan/float_entries.h"
-#include "plan/gpu/plan_view.h"
+#include "plan/gpu/summaries.h"
 
 namespace maskwise::detail::gpu {
 
 inline constexpr Key kNoKey = std::numeric_limits<Key>::max();
-
-/// The bits of the keys from `begin` to `end`, in the word that starts at key `first`.
-MASKWISE_DEVICE Word word_between(Key begin, Key end, Key first) {
-  const auto below = [](Key bit) { return bit >= 32 ? ~Word{0} : (Word{1} << larger(bit, 0)) - 1; };
-  return below(end - first) & ~below(begin - first);
-}
 
 /// A row's stretches, from the first that ends after `key`.
 struct Stretches {
@@ -78,26 +72,35 @@ MASKWISE_DEVICE Value work_out(const Formula& formula, Value everything, const R
   return value;
 }
 
-/// What the tables show of the 32 keys from `first`, a multiple of 32. It may run past the last
-/// key.
-MASKWISE_DEVICE Word tables_word(const Formula& formula, RowId row, Key first) {
-  return work_out(
-      formula, ~Word{0},
-      [&](const Table& table, bool is_negated) {
-        Word word = 0;
-        for (Stretches rest(table, row, first);
-             rest.next != rest.end && rest.next->begin - first < 32; ++rest.next) {
-          word |= word_of(*rest.next, first);
-        }
-        return is_negated ? ~word : word;
-      },
-      [](Step::Action action, Word a, Word b) {
-        return action == Step::Action::kAnd ? a & b : a | b;
-      });
+MASKWISE_DEVICE KeyRange band_of(const Formula& formula, RowId row) {
+  return clipped(formula.band.keys_of_any({row.query, row.query + 1}), Diagonals::kFar);
 }
 
-/// The tables show no key from `key` up to the result.
+/// What the band and the tables show of the 32 keys from `first`, a multiple of 32. It may run past
+/// the last key.
+MASKWISE_DEVICE Word tables_word(const Formula& formula, RowId row, Key first) {
+  const KeyRange band = band_of(formula, row);
+  return word_between(band.begin, band.end, first) &
+         work_out(
+             formula, ~Word{0},
+             [&](const Table& table, bool is_negated) {
+               Word word = 0;
+               for (Stretches rest(table, row, first);
+                    rest.next != rest.end && rest.next->begin - first < 32; ++rest.next) {
+                 word |= word_of(*rest.next, first);
+               }
+               return is_negated ? ~word : word;
+             },
+             [](Step::Action action, Word a, Word b) {
+               return action == Step::Action::kAnd ? a & b : a | b;
+             });
+}
+
+/// They show no key from `key` up to the result.
 MASKWISE_DEVICE Key skip_hidden(const Formula& formula, RowId row, Key key) {
+  const KeyRange band = band_of(formula, row);
+  if (key >= band.end) return kNoKey;
+  key = larger(key, band.begin);
   return work_out(
       formula, key,
       [&](const Table& table, bool is_negated) {
@@ -141,10 +144,6 @@ MASKWISE_DEVICE Word drop_hidden(const Formula& formula, RowId row, Key first, W
   if (judged.count == 0) return word;
   return drop_below(judged.rows[judged.grid.index(row)].lowest, formula, formula.unjudged(),
                     formula.floats.count, row, first, word);
-}
-
-MASKWISE_DEVICE RowSummary summary_of(const PlanView& plan, RowId row) {
-  return plan.rows != nullptr ? plan.rows[plan.grid.index(row)] : RowSummary{0, plan.keys, 0, true};
 }
 
 /// Which of the 32 keys from `first`, a multiple of 32, the row sees.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "plan/gpu/summaries.h"
 
 namespace maskwise::detail::gpu {
 namespace {
@@ -87,7 +88,8 @@ PlanData download(const PlanData& plan, Stream& stream) {
   host.shape = plan.shape;
   host.rows.shape = view.grid.shape;
   std::vector<RowSummary> rows = download(view.rows, view.grid.rows());
-  if (rows.empty()) rows.push_back({0, view.keys, 0, true});
+  for (Index query = std::ssize(rows); query < view.grid.rows(); ++query)
+    rows.push_back(summary_of(view, {0, 0, query}));
   const std::vector<BlockSummary> blocks = download(view.blocks, view.block_grid().rows());
   const bool is_all_biased = view.biases.count + view.listed_biases.count > 0 || view.slopes;
 

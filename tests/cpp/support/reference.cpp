@@ -104,8 +104,10 @@ class Reference::Rows {
 
     const double score_error = 8 * roundoff(call_.sum_type()) * (4 + largest);
     *sums_.lse_.at(row) = {.value = top + std::log(total), .error = score_error};
-    add_terms(row, pairs, std::exp(sink - top) / total,
-              score_error + (2 * roundoff(call_.q.dtype())));
+    // TF32 has float16's digits. Its tests give it inputs that it holds exactly.
+    const auto& gpu = call_.options.runtime.gpu;
+    const DType factors = gpu && gpu->tf32 ? DType::kFloat16 : call_.q.dtype();
+    add_terms(row, pairs, std::exp(sink - top) / total, score_error + (2 * roundoff(factors)));
   }
 
  private:

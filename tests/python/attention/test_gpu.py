@@ -1,6 +1,5 @@
 """What is particular to a GPU. Tests marked `gpu` need a real one; the others run emulated too."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -12,6 +11,7 @@ from processes import run_script
 
 SCATTERED = Dense(torch.rand(70, 600, generator=torch.Generator().manual_seed(0)) < 0.004)
 PACKED = Ragged([0, 50, 50, 130]) & Causal()
+DECODING = Causal("bottom_right")
 
 
 @pytest.mark.usefixtures("cuda")
@@ -21,6 +21,10 @@ PACKED = Ragged([0, 50, 50, 130]) & Causal()
         ("tensor-core tiled", torch.bfloat16, (1, 2, 130, 130, 64), PACKED),
         ("tensor-core tiled", torch.float16, (1, 2, 130, 130, 120), PACKED),
         ("tensor-core tiled", torch.float16, (1, 2, 130, 130, 256), PACKED),
+        ("tensor-core tiled", torch.bfloat16, (1, 2, 130, 130, 32), PACKED),
+        ("tensor-core tiled", torch.bfloat16, (1, 2, 130, 130, 80), PACKED),
+        ("tensor-core split tiled", torch.float16, (1, 6, 3, 1100, 128), DECODING),
+        ("plain split tiled", torch.float32, (1, 6, 3, 1100, 24), DECODING),
         ("plain tiled", torch.float32, (1, 2, 130, 130, 40), PACKED),
         ("plain tiled", torch.bfloat16, (1, 2, 130, 130, 300), PACKED),
         ("sparse", torch.float64, (1, 2, 70, 600, 24), SCATTERED),
@@ -31,6 +35,19 @@ def test_each_kernel(kernel, dtype, shape, mask):
     assert explain(call).kernel.startswith("cuda ")
     assert explain(call).kernel.endswith(kernel)
     check(call)
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize("head_size", [32, 64, 128])
+def test_tf32_runs_where_pytorch_allows_it(head_size, monkeypatch):
+    call = make_call((1, 2, 130, 130, head_size), PACKED, key_heads=1)
+    assert "tf32" not in explain(call).kernel
+    exact = check(call)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert explain(call).kernel.endswith("tf32 tiled")
+    rounded = run(call)
+    assert not torch.equal(rounded["out"], exact["out"])
+    torch.testing.assert_close(rounded, exact, atol=8e-3, rtol=2e-3)
 
 
 @pytest.mark.usefixtures("cuda", "deterministic")
@@ -136,7 +153,10 @@ def test_jax():
 
         given = np.random.default_rng(0).random((1, 2, 200, 32), np.float32), np.array([0, 70, 200])
         devices = jax.devices("cuda")[-1], jax.devices("cpu")[0]
-        got, wanted = (jax.jit(jax.grad(loss))(*jax.device_put(given, x)) for x in devices)
-        print(np.abs(np.asarray(got) - np.asarray(wanted)).max())
+        for precision in ("highest", "default"):
+            with jax.default_matmul_precision(precision):
+                got, wanted = (jax.jit(jax.grad(loss))(*jax.device_put(given, x)) for x in devices)
+            print(np.abs(np.asarray(got) - np.asarray(wanted)).max())
     """
-    assert np.float32(run_script(script)) < 1e-4
+    exact, with_tf32 = map(float, run_script(script).split())
+    assert exact < 1e-4 < with_tf32 < 5e-2
