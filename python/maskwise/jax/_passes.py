@@ -40,7 +40,7 @@ class Operands(NamedTuple):
 def _allows_tf32() -> bool:
     """Whether JAX's own float32 products may use it on a GPU, as they do by default."""
     coarse = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
-    return jax.config.jax_default_matmul_precision in coarse
+    return jax.default_matmul_precision.value in coarse
 
 
 @dataclass(frozen=True)
