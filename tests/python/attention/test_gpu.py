@@ -39,11 +39,12 @@ def test_each_kernel(kernel, dtype, shape, mask):
 
 @pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize("head_size", [32, 64, 128])
-def test_tf32_runs_where_pytorch_allows_it(head_size, monkeypatch):
+def test_tf32_runs_where_pytorch_allows_it(head_size, request):
     call = make_call((1, 2, 130, 130, head_size), PACKED, key_heads=1)
     assert "tf32" not in explain(call).kernel
     exact = check(call)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     assert explain(call).kernel.endswith("tf32 tiled")
     rounded = run(call)
     assert not torch.equal(rounded["out"], exact["out"])
