@@ -103,7 +103,7 @@ std::string mistake_in(const Trial& trial, const Gpu& gpu) {
   Stream stream(*runtime.gpu);
   const auto found = results_of(trial, runtime, &stream);
 
-  // Of the largest entry. It is about ten times what rounding gives.
+  // Of the largest entry. Rounding gives less than a fifth of these.
   const bool is_exact = trial.dtype == DType::kFloat32 && !trial.tf32;
   const double short_share = trial.dtype == DType::kBFloat16 ? 0.06 : 0.01;
   for (std::size_t which = 0; which < found.size(); ++which) {

@@ -6,6 +6,12 @@
 
 #include <cstdlib>
 
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <dlfcn.h>
+#endif
+
 #include "base/error.h"
 
 namespace maskwise::detail::gpu::driver {
@@ -37,13 +43,13 @@ struct Contexts {
   int (*current)(void**) = find<void**>("cuCtxGetCurrent");
   int (*set_current)(void*) = find<void*>("cuCtxSetCurrent");
 
+  // The runtime's own lookup fails where the driver's minor version is below the toolkit's.
   template <class Argument>
   static auto find(const char* name) -> int (*)(Argument) {
-    void* address = nullptr;
-#if CUDART_VERSION >= 13000
-    check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault), "start");
+#ifdef _WIN32
+    auto* address = GetProcAddress(LoadLibraryA("nvcuda.dll"), name);
 #else
-    check(cudaGetDriverEntryPoint(name, &address, cudaEnableDefault), "start");
+    void* address = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name);
 #endif
     if (address == nullptr) throw DriverError(text("attention: the driver lacks ", name, "."));
     return reinterpret_cast<int (*)(Argument)>(address);
@@ -55,7 +61,7 @@ const Contexts& contexts() {
   return kContexts;
 }
 
-/// Makes a call that concerns no captured work, but would end any thread's capture with an error.
+/// Makes a call that would otherwise end another stream's capture, on any thread, with an error.
 template <class Action>
 cudaError_t beside_captures(const Action& action) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
@@ -108,8 +114,11 @@ void wait_for_device() { check(cudaDeviceSynchronize(), "finish its work"); }
 
 std::shared_ptr<void> allocate(std::size_t bytes, void* stream) {
   void* memory = nullptr;
-  check(cudaMallocAsync(&memory, bytes, as_stream(stream)), "allocate memory");
-  return {memory, [stream](void* taken) { cudaFreeAsync(taken, as_stream(stream)); }};
+  check(beside_captures([&] { return cudaMallocAsync(&memory, bytes, as_stream(stream)); }),
+        "allocate memory");
+  return {memory, [stream](void* taken) {
+            beside_captures([&] { return cudaFreeAsync(taken, as_stream(stream)); });
+          }};
 }
 
 std::size_t shared_allocation_bytes() {
@@ -133,7 +142,8 @@ void copy_to_device(void* to, const void* from, std::size_t bytes, void* stream)
 void copy_to_host(void* to, const void* from, std::size_t bytes, void* stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, as_stream(stream)),
         "copy to the host");
-  check(cudaStreamSynchronize(as_stream(stream)), "finish its work");
+  check(beside_captures([&] { return cudaStreamSynchronize(as_stream(stream)); }),
+        "finish its work");
 }
 
 Event record(void* stream) {

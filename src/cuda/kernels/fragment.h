@@ -53,7 +53,7 @@ MASKWISE_DEVICE void store_row(const float (&values)[kColumns], float factor, co
     Pair* pairs = reinterpret_cast<Pair*>(to.data) + (first / 2);
     MASKWISE_UNROLLED
     for (int pair = 0; pair < kColumns / 2; ++pair) {
-      if (8 * pair < columns_left) pairs[4 * pair] = pair_at(pair);
+      if (8 * pair < columns_left) pairs[Index{4} * pair] = pair_at(pair);
     }
     return;
   }

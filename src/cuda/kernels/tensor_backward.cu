@@ -28,7 +28,7 @@ struct TensorBackward {
   // As many as fit in the rest of 96 KiB: three tiles of theirs, and one of gradients.
   static constexpr int kSpareBytes = (96 << 10) - (2 * kOwned * kRowBytes);
   static constexpr int kVisitors = std::bit_floor<unsigned>(
-      std::min<int>(kBlockRows, kSpareBytes / ((3 * kRowBytes) + (kOwned * sizeof(Element)))));
+      std::min<int>(kBlockRows, kSpareBytes / ((3 * kRowBytes) + (kOwned * int{sizeof(Element)}))));
   static constexpr int kQueries = kByKey ? kVisitors : kOwned;
   static constexpr int kKeys = kByKey ? kOwned : kVisitors;
 
@@ -96,7 +96,7 @@ struct TensorBackward {
         Sum::for_each([&](int row, int column) {
           const int ahead = Sum::column_offset(column);
           if (ahead < queries_left)
-            atomic_add(sums + (ahead * kWidth) + Sum::row_offset(row), sum.at[row][column]);
+            atomic_add(sums + (Index{ahead} * kWidth) + Sum::row_offset(row), sum.at[row][column]);
         });
       };
       // Each condition would cost a branch.

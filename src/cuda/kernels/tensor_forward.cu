@@ -35,6 +35,17 @@ struct TensorForward {
   static constexpr bool kKeepsStates = kStatesEnd <= kHalfOfSharedBytes || kWidth > 128;
   static constexpr int kSharedBytes = kKeepsStates ? kStatesEnd : kStatesAt;
 
+  /// Returns what gives the state of a row of the block, after the next barrier.
+  template <class RowOf>
+  static MASKWISE_DEVICE auto states_of(const Call& call, const RowOf& row_of) {
+    auto* kept = shared_at<RowState<float>>(kStatesAt);
+    if (kKeepsStates && (call.drops || call.plan.slopes) && thread_index() < kQueries)
+      kept[thread_index()] = state_of<float>(call, row_of(thread_index()));
+    return [&call, &row_of, kept](int row) {
+      return kKeepsStates ? kept[row] : state_of<float>(call, row_of(row));
+    };
+  }
+
   static MASKWISE_DEVICE void run(const Forward& pass) {
     const Call& call = pass.call;
     const Share share = Shares<kQueries>{pass}.own();
@@ -54,12 +65,7 @@ struct TensorForward {
       q.template start_gathering<kThreads>(call.q, row_of);
       k.template start_loading<kThreads>(call.k, {batch, key_head, tile.key});
     }
-    auto* kept_states = shared_at<RowState<float>>(kStatesAt);
-    if (kKeepsStates && (call.drops || call.plan.slopes) && thread_index() < kQueries)
-      kept_states[thread_index()] = state_of<float>(call, row_of(thread_index()));
-    const auto state_at = [&](int row) {
-      return kKeepsStates ? kept_states[row] : state_of<float>(call, row_of(row));
-    };
+    const auto state_at = states_of(call, row_of);
 
     Sums sums{};
     // All tiles of a walk agree on this.
