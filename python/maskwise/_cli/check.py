@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import TypeAlias
 
 import numpy as np
@@ -58,9 +59,14 @@ def run() -> None:
             elif "backward" in runners:
                 only: Runners = {"backward": (runners["backward"][0], ("bfloat16",))}
                 verdicts += _check(f"cpu {instruction_set}", only, problems[:1])
-    for device in _gpus():
-        runner = partial(_run_torch, device)
-        verdicts += _check("cuda", {"backward": (runner, tuple(TOLERANCES))}, problems)
+    for index in range(_count_gpus()):
+        if obstacle := _core.gpu_obstacle(index):
+            is_fault = bool(_core.cuda_architectures())  # A build for the CPU alone is no fault.
+            print(f"cuda:{index} {'FAILED' if is_fault else 'was not checked'}: {obstacle}")
+            verdicts += [False] * is_fault
+        else:
+            runner = partial(_run_torch, f"cuda:{index}")
+            verdicts += _check("cuda", {"backward": (runner, tuple(TOLERANCES))}, problems)
     if "backward" not in runners:
         print("Backward and bfloat16 were not checked. For those: pip install 'maskwise[torch]'")
     if failures := verdicts.count(False):
@@ -81,12 +87,8 @@ def _check(processor: str, runners: Runners, problems: list[Problem]) -> Iterato
                 yield verdict == "ok"
 
 
-def _gpus() -> list[str]:
-    if not (is_installed("torch") and _core.cuda_architectures()):
-        return []
-    import torch
-
-    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+def _count_gpus() -> int:
+    return int(import_module("torch").cuda.device_count()) if is_installed("torch") else 0
 
 
 def _problems() -> list[Problem]:

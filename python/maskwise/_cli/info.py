@@ -42,7 +42,7 @@ def cpu_model() -> str:
 
 def _cuda_facts() -> dict[str, str]:
     if not _core.cuda_architectures():
-        return {"cuda kernels": "not in this build", "gpus": f"unusable: {_core.gpu_obstacle(0)}"}
+        return {"cuda kernels": "not in this build", "gpus": _core.gpu_obstacle(0)}
     toolkit, driver, count = _core.cuda_versions()
     facts = {
         "cuda kernels": _core.cuda_architectures(),
@@ -50,9 +50,8 @@ def _cuda_facts() -> dict[str, str]:
         "cuda driver": f"for CUDA {driver // 1000}.{driver % 1000 // 10}" if driver else "none",
     }
     for index in range(max(count, 1)):  # A driver that is missing or too old shows no GPU.
-        obstacle = _core.gpu_obstacle(index)
-        verdict = f"unusable: {obstacle}" if obstacle else "passes its self-check"
-        facts[f"cuda:{index}" if count else "gpus"] = verdict
+        name = f"gpu {index}" if count else "gpus"
+        facts[name] = _core.gpu_obstacle(index) or "passes its self-check"
     return facts
 
 

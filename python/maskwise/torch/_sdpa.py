@@ -118,7 +118,7 @@ def _read_mask(
         raise TypeError(
             f"attn_mask is a {kind}; expected a strided or sparse tensor, a Mask or a Plan."
         )
-    if _is_causal_bias(attn_mask):
+    if type(attn_mask) is not Tensor and _is_causal_bias(attn_mask):
         return _read_causal_bias(attn_mask, query, key), None
     if attn_mask.layout != torch.strided:
         return dense(attn_mask), None
@@ -142,8 +142,6 @@ def _as_flag(mask: Mask, query: Tensor, key: Tensor) -> bool | None:
 
 
 def _is_causal_bias(attn_mask: Tensor | None) -> bool:
-    if attn_mask is None or type(attn_mask) is Tensor:
-        return False
     biases = sys.modules.get("torch.nn.attention.bias")  # Importing it takes seconds.
     return biases is not None and isinstance(attn_mask, biases.CausalBias)
 

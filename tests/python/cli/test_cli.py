@@ -30,10 +30,10 @@ def test_info_runs_as_a_module():
 @pytest.mark.parametrize(
     ("architectures", "versions", "lines"),
     [
-        ("", (0, 0, 0), ["cuda kernels not in this build", "gpus unusable: Too old."]),
-        ("80 90", (13000, 12040, 0), ["cuda driver for CUDA 12.4", "gpus unusable: Too old."]),
+        ("", (0, 0, 0), ["cuda kernels not in this build", "gpus Too old."]),
+        ("80 90", (13000, 12040, 0), ["cuda driver for CUDA 12.4", "gpus Too old."]),
         ("80 90", (12080, 0, 0), ["cuda kernels 80 90", "cuda toolkit 12.8", "cuda driver none"]),
-        ("90", (12080, 13000, 2), ["cuda:0 unusable: Too old.", "cuda:1 passes its self-check"]),
+        ("90", (12080, 13000, 2), ["gpu 0 Too old.", "gpu 1 passes its self-check"]),
     ],
 )
 def test_info_says_why_a_gpu_cannot_be_used(architectures, versions, lines, monkeypatch, capsys):
@@ -91,3 +91,13 @@ def test_check_fails_when_a_kernel_is_not_reached(monkeypatch, capsys):
     monkeypatch.setattr(check, "explain", lambda q, k, v, mask: mw.explain(q, k, v))
     assert main(["check"]) == 1
     assert "expected the cpu scalar sparse kernel" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("_short_check")
+@pytest.mark.parametrize(("kernels", "verdict"), [("80", "FAILED"), ("", "was not checked")])
+def test_check_names_a_gpu_that_it_cannot_use(kernels, verdict, monkeypatch, capsys):
+    monkeypatch.setattr(check, "_count_gpus", lambda: 1)
+    monkeypatch.setattr(_core, "cuda_architectures", lambda: kernels)
+    monkeypatch.setattr(_core, "gpu_obstacle", lambda index: "its driver is too old.")
+    assert main(["check"]) == bool(kernels)
+    assert f"cuda:0 {verdict}: its driver is too old." in capsys.readouterr().out
