@@ -33,7 +33,8 @@ Compiled compile_with_host(const Mask& mask, const Inventory& parts, const PlanR
   Mask on_host = rest;
   Mask on_gpu;
   for (const Mask& array : floats) {
-    Mask& side = as<Dense>(array) && parts.float_arrays < kMostFloatArrays ? on_gpu : on_host;
+    Mask& side =
+        is_one_of<Dense>(array) && parts.float_arrays < kMostFloatArrays ? on_gpu : on_host;
     side = side & array;
   }
   const Plan planned = plan_on_host(on_host, parts, request);
