@@ -14,9 +14,23 @@ struct Labels {
   std::vector<Piece> keys;
 };
 
+/// Filling new memory is slow enough that it has to allow interruption.
+std::vector<Piece> copy_of(const std::vector<Piece>& pieces) {
+  constexpr Index kAtOnce = 1 << 16;
+  std::vector<Piece> copy;
+  copy.reserve(pieces.size());
+  for (Index first = 0; first < std::ssize(pieces); first += kAtOnce) {
+    if (first > 0) allow_interruption();
+    copy.insert(copy.end(), pieces.begin() + first,
+                pieces.begin() + std::min(first + kAtOnce, std::ssize(pieces)));
+  }
+  return copy;
+}
+
 /// Renames the labels 0, 1, 2 and so on, and returns how many there are.
 Index renumber(Labels& labels) {
   std::vector<Index> names;
+  names.reserve(labels.queries.size() + labels.keys.size());
   Ticker ticker;
   for (const auto* side : {&labels.queries, &labels.keys}) {
     const Index before = std::ssize(names);
@@ -69,7 +83,7 @@ void Sequences::load(Index batch) {
   const auto label = [&, clamps = planning_.runtime.clamps_indices](const Sides& sides) {
     Labels found{label_tokens(sides.queries, batch, clamps), {}};
     const bool are_equal = sides.are_alike && sides.queries.tokens == sides.keys.tokens;
-    found.keys = are_equal ? found.queries : label_tokens(sides.keys, batch, clamps);
+    found.keys = are_equal ? copy_of(found.queries) : label_tokens(sides.keys, batch, clamps);
     return found;
   };
   Labels labels = label(divisions_.front());
