@@ -86,7 +86,7 @@ def attention(
         An array of the kind, dtype and layout of ``q``. A query that sees no key gives zeros.
     """
     options = read_options(layout, scale, softcap, dropout)
-    if bias is not None or not (mask is None or type(mask) is Mask):
+    if bias is not None or not (mask is None or type(mask) is Mask):  # Spares a call.
         mask, bias = read_mask(mask, bias)
     inputs = q, k, v, bias, sinks
     if not is_tensor(q):

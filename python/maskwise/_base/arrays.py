@@ -69,8 +69,8 @@ def as_traceable(value: Array) -> Array:
 
 
 def describe(array: Array, argument: str) -> Descriptor:
-    torch = sys.modules.get("torch")
-    if torch is not None and type(array) is not np.ndarray and isinstance(array, torch.Tensor):
+    torch = None if type(array) is np.ndarray else sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
         return describe_tensor(array, argument)
     return _describe_numpy(to_numpy(array, argument), argument)
 

@@ -24,7 +24,7 @@ from .plan import Plan, lower_argument
 def attend(
     inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | None, return_lse: bool
 ) -> Array:
-    q, k, v = map(_input, inputs, "qkv")
+    q, k, v = _input(inputs[0], "q"), _input(inputs[1], "k"), _input(inputs[2], "v")
     described = describe_inputs((q, k, v, inputs[3], inputs[4]))
     if not 0 < q.size * v.size <= LARGE:
         _core.check(described, options)
@@ -40,9 +40,9 @@ def attend(
 
 
 def _input(value: Array, argument: str) -> Array:
-    if is_tensor(value):
+    if type(value) is not np.ndarray and is_tensor(value):
         raise TypeError(f"{argument} is a PyTorch tensor but q is not; expected one kind of array.")
-    if not isinstance(value, np.ndarray | list | tuple):
+    if not isinstance(value, (np.ndarray, list, tuple)):
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         raise TypeError(f"{argument} is a {kind}; expected a NumPy, PyTorch or JAX array.")
     return to_numpy(value, argument)

@@ -44,6 +44,8 @@ class Node(NamedTuple):
 Nodes: TypeAlias = tuple[Node, ...]
 Arrays: TypeAlias = tuple[Array, ...]
 
+DENSE = (Node("dense", (), 1),)  # What an array means where a mask is expected.
+
 
 class Expression:
     """Frozen nodes, which compilers take as constants, and their arrays, which they may trace.

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _core
 from .._base.arrays import Array, Descriptor, describe, describe_blank, describe_on_host
-from .expression import KINDS, Expression, Nodes, is_opaque, nodes_with_arrays
+from .expression import DENSE, KINDS, Expression, Nodes, is_opaque, nodes_with_arrays
 from .predicates import evaluator_for, find_evaluator
 from .sparse import with_entries
 
@@ -21,9 +21,10 @@ def lower(mask: Expression, like: Array | None) -> tuple[_core.Mask, object]:
     """
     if not mask._arrays:
         return _lower_plain_value(mask._nodes)
-    names = _array_names(mask._nodes)
     held: list[Descriptor | _core.Mask | None] = []
-    if names and like is not None:
+    if mask._nodes is DENSE and like is not None:  # The usual mask, with the fewest questions.
+        held.append(describe(mask._arrays[0], "mask"))
+    elif like is not None and (names := _array_names(mask._nodes)):
         for array in mask._arrays:
             held.append(None if array is None else describe(array, names[len(held)]))
     else:

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from .._base.arrays import Array, as_traceable, is_jax, is_plain_tensor, is_tensor, to_numpy
 from .alone import plan_alone
-from .expression import Expression, Node
+from .expression import DENSE, Expression, Node
 from .sparse import is_sparse
 
 _AND, _OR, _NOT = Node("&"), Node("|"), Node("~")
-_DENSE = (Node("dense", (), 1),)
 _TENSOR_OPERATORS = {
     **dict.fromkeys(("__and__", "__rand__", "and_", "bitwise_and"), _AND),
     **dict.fromkeys(("__or__", "__ror__", "or_", "bitwise_or"), _OR),
@@ -89,7 +88,7 @@ def dense(array: Array) -> Mask:
     hidden, and the stored ones are read as above.
     """
     if is_plain_tensor(array):
-        return Mask(_DENSE, (array,))
+        return Mask(DENSE, (array,))
     if type(array).__name__ == "CausalBias":  # A tensor whose entries mean nothing.
         raise TypeError("mask is PyTorch's CausalBias; expected causal(), with its alignment.")
     if is_sparse(array):
@@ -102,7 +101,7 @@ def dense(array: Array) -> Mask:
             kind = type(array).__name__
             raise TypeError(f"mask is a {kind}; expected a Mask or an array.{advice}")
         array = converted
-    return Mask(_DENSE, (array,))
+    return Mask(DENSE, (array,))
 
 
 def as_mask(value: Mask | Array) -> Mask:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._base.options import Options
 from .._calls.plan import Plan
-from .._masks import Mask, arrays_of, dense
+from .._masks import Mask, arrays_of
+from .._masks.expression import DENSE
 from ._attend import attend
 
 
@@ -55,7 +56,7 @@ def _attend(
     options: Options,
 ) -> Tensor:
     if array is not None:
-        leaf = dense(array)
+        leaf = Mask(DENSE, (array,))
         mask = leaf if mask is None else mask & leaf
     return attend((q, k, v, None, None), mask, options, None, False)  # type: ignore[no-any-return]
 
