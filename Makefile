@@ -19,6 +19,7 @@ INSTALL := $(BIN)/pip install --no-build-isolation --no-deps --editable . -C bui
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 # Threads that spin while they wait would take the other workers' time.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses $(JOBS) --dist loadfile
+OLD_TRANSFORMERS := $(shell sed -n 's/^transformers = .*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 # For runs that are many times slower.
 FEWER_TESTS := MASKWISE_TEST_EFFORT=0.15
 OLD_CPU_TESTS := MASKWISE_TEST_QEMU_X86=1 MASKWISE_TEST_EFFORT=0.05 GTEST_FILTER='-*/gpu:*Gpu*:Emulator*'
@@ -36,9 +37,9 @@ sanitized = -DMASKWISE_SANITIZE=$(1) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_
 cross = -DMASKWISE_TESTS=ON -DMASKWISE_EMULATOR=OFF -DMASKWISE_GTEST_SOURCE=/usr/src/googletest \
 	--toolchain tests/toolchains/$(1).cmake
 
-.PHONY: demo bench test test-cpp test-python test-gpu-code test-emulated-gpu test-sanitized \
-	test-stress test-platforms test-old-cpus test-arm test-windows test-wheel test-packages sweep lint \
-	format install install-with-tests googletest
+.PHONY: demo bench test test-cpp test-python test-old-transformers test-gpu-code \
+	test-emulated-gpu test-sanitized test-stress test-platforms test-old-cpus test-arm \
+	test-windows test-wheel test-packages sweep lint format install install-with-tests googletest
 .NOTPARALLEL:
 
 demo: install
@@ -47,7 +48,8 @@ demo: install
 bench: install
 	$(BIN)/python -m maskwise bench
 
-test: test-cpp test-python test-gpu-code test-emulated-gpu test-sanitized test-old-cpus test-wheel lint
+test: test-cpp test-python test-old-transformers test-gpu-code test-emulated-gpu test-sanitized \
+	test-old-cpus test-wheel lint
 
 test-cpp: install-with-tests
 	$(CTEST) build/release
@@ -55,6 +57,16 @@ test-cpp: install-with-tests
 test-python: install-with-tests
 	$(call apt,command -v espeak-ng,espeak-ng)
 	$(PYTEST)
+
+# The plugins of newer packages don't load beside the older ones.
+test-old-transformers: install-with-tests build/transformers-$(OLD_TRANSFORMERS)
+	PYTHONPATH=build/transformers-$(OLD_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -q tests/python/transformers/test_transformers_versions.py
+
+# With the extra, since the newer `kernels` in .venv would stop its import.
+build/transformers-%: | .venv/has-test
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $@.partial 'transformers[hub-kernels]==$*'
+	mv $@.partial $@
 
 test-emulated-gpu: install-with-tests
 	MASKWISE_TEST_EFFORT=0.25 $(PYTEST) --gpu=$$(ls build/release/bindings/emulated/_core*)

@@ -22,17 +22,16 @@ def find_documents(
     A graph can't look at values, so there each row may well turn out to be one document.
     """
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    real = real_tokens(mask, batch, length)
     offsets = [arguments[name] for name in _OFFSETS if arguments.get(name) is not None]
     if offsets:
         _check_same(offsets[0], offsets[-1])
-        return from_offsets(offsets[0], batch, length, real)
+        return from_offsets(offsets[0], batch, length, real_tokens(mask, batch, length))
     if length < 2 or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
         return None  # A mask given pair by pair is the whole truth: its positions may form a tree.
     if arguments.get("seq_idx") is not None:
         return _from_numbers(torch.as_tensor(arguments["seq_idx"]), batch, length)
-    numbered = None if real is None else _from_mask(mask, length, positions is not None)
-    ids = _from_positions(positions, real, batch, length)
+    numbered = None if mask is None else _from_mask(mask, batch, length, positions is not None)
+    ids = _from_positions(positions, mask, batch, length)
     if ids is not None and is_readable(ids) and not ids.any():
         ids = None
     if ids is None or mask is None:
@@ -107,9 +106,16 @@ def _from_numbers(numbers: Tensor, batch: int, length: int) -> Tensor | None:
     return None
 
 
-def _from_mask(mask: Any, length: int, has_positions: bool) -> Tensor | None:
+def _from_mask(mask: Tensor, batch: int, length: int, has_positions: bool) -> Tensor | None:
     """Some collators number the documents in the mask: 1, 1, 2, 3, 3, and 0 for padding."""
-    if mask.dtype == torch.bool:
+    if (
+        mask.dtype == torch.bool
+        or mask.shape[1] < length
+        or len(mask) not in (1, batch)
+        or not batch
+    ):
+        return None
+    if is_readable(mask) and mask.max().item() <= 1:
         return None
     cause = "maskwise: attention_mask numbers its documents, but"
     is_numbered = (mask >= 1) & (mask != mask.amax(1, keepdim=True))
@@ -125,10 +131,10 @@ def _from_mask(mask: Any, length: int, has_positions: bool) -> Tensor | None:
         return None
     rises, falls, _ = _steps(mask, mask != 0)
     refuse_if(falls, f"{cause} the numbers fall; expected them to rise along a row.")
-    return _count(rises > 0)
+    return _count(rises > 0).expand(batch, length)
 
 
-def _from_positions(positions: Any, real: Tensor | None, batch: int, length: int) -> Tensor | None:
+def _from_positions(positions: Any, mask: Tensor | None, batch: int, length: int) -> Tensor | None:
     """A document starts where the position falls, or stays at the row's lowest.
 
     Padding is passed over, whatever its positions.
@@ -139,7 +145,9 @@ def _from_positions(positions: Any, real: Tensor | None, batch: int, length: int
         return None
     if positions.shape not in ((batch, length), (1, length), (length,)):
         return None
-    positions = positions.expand(batch, length)
+    if is_readable(positions) and (positions[..., 1:] > positions[..., :-1]).all():
+        return None
+    positions, real = positions.expand(batch, length), real_tokens(mask, batch, length)
     counted = torch.ones_like(positions).bool() if real is None else real.to(positions.device)
     rises, falls, stays = _steps(positions, counted)
     lowest = torch.where(counted, positions, positions.max()).amin(1, keepdim=True)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -95,6 +94,8 @@ class Forward:
         if mask is not None and outer is not None and outer.arguments.get("attention_mask") is mask:
             self.ids = outer.ids
         if self.ids is None or self.ids.shape != (batch, length):
+            if "global_attention_mask" in self.names and isinstance(mask, Tensor):
+                arguments = {**arguments, "attention_mask": mask.bool()}  # There 2 means global.
             is_enabled = is_enabled or not is_fused
             self.ids = find_documents(arguments, batch, length, is_enabled=is_enabled)
         if self.ids is None:
@@ -115,7 +116,7 @@ class Forward:
         changes["position_ids"] = self._positions(self.ids, real_tokens(mask, batch, length), cache)
         changes = {name: x for name, x in changes.items() if name in self.names}
         self.args, self.kwargs = self.given(**changes)
-        arguments.update(changes)
+        self.arguments.update(changes)
 
     def _positions(self, ids: Tensor, real: Tensor | None, cache: Cache | None) -> Tensor:
         first = first_position(self.model)
@@ -217,8 +218,9 @@ def _leave(model: nn.Module, args: Any, output: Any) -> None:
 
 
 def _cache_in(values: Any) -> Cache | None:
-    values = values.values() if isinstance(values, Mapping) else values
-    found = () if isinstance(values, Tensor) else [x for x in values if isinstance(x, Cache)]
+    if not isinstance(values, tuple):
+        values = values.values() if isinstance(values, dict) else ()
+    found = [x for x in values if isinstance(x, Cache)]
     return found[0] if found else None
 
 

@@ -27,6 +27,7 @@ _FORMS = {
     "packed_sequence_mask_function": ("packed_sequence_mask",),
     "remap_positions_for_packed_sequence": ("mask_function", "position_ids"),
 }
+_stock: dict[int, object] = {}
 
 
 def read_mask_function(function: MaskFunction) -> tuple[str | None, list[Any]]:
@@ -80,11 +81,22 @@ def collects_outputs(hook: object) -> bool:
 
 def is_stock(function: object) -> bool:
     """Whether it, and all that it wraps, comes from a library whose meaning we know."""
+    if id(function) in _stock:
+        return True
     scope = getattr(function, "__globals__", None)  # `functools.wraps` copies `__module__`.
     source = getattr(function, "__module__", None) if scope is None else scope.get("__name__")
     inner = getattr(function, "__wrapped__", None)
     is_known = (source or "").startswith(("transformers.", "torch.", "peft.", "maskwise."))
-    return is_known and (inner is None or is_stock(inner))
+    if not is_known or not (inner is None or is_stock(inner)):
+        return False
+    if scope is not None and not hasattr(function, "__self__"):  # It holds no model.
+        _stock[id(function)] = function
+    return True
+
+
+def takes_4d_masks(source: str) -> bool:
+    """Release by release, the models of more files make their masks by the function that does."""
+    return hasattr(sys.modules[source], "create_bidirectional_mask")
 
 
 def attention_functions(source: str, name: str | None) -> list[object]:

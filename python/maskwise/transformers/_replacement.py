@@ -59,18 +59,25 @@ class Replacement:
         """Reads the pickles of release 0.1.0."""
         type(self).__init__(self, state["module"], state["previous"])
 
-    # Transformers, `torch.export` and others ask these of a model's `forward`.
-    @property
-    def __name__(self) -> str:
-        return self.method
+    def __getattr__(self, name: str) -> Any:
+        """What Transformers, Accelerate and `torch.export` ask of a bound method."""
+        if name == "__wrapped__" and self.previous is not None:
+            return self.previous
+        if name not in ("__code__", "__func__", "__name__", "__self__", "__signature__"):
+            raise AttributeError(name)
+        method = getattr(type(self.module), self.method).__get__(self.module)
+        if name != "__func__":
+            return inspect.signature(method) if name == "__signature__" else getattr(method, name)
 
-    @property
-    def __code__(self) -> Any:
-        return getattr(type(self.module), self.method).__code__
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            bound = self if module is self.module else self.moved_to(module)
+            return bound(*args, **kwargs)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(getattr(type(self.module), self.method).__get__(self.module))
+        vars(forward)["__signature__"] = inspect.signature(method.__func__)
+        return forward
+
+    def moved_to(self, module: nn.Module) -> "Replacement":
+        return type(self)(module, self.previous, *self.options)
 
 
 def replacements_in(module: nn.Module) -> list[Replacement]:
@@ -98,5 +105,5 @@ class Replicate(Replacement):
     def __call__(self) -> nn.Module:
         replica: nn.Module = self.original()
         for each in replacements_in(replica):
-            vars(replica)[each.method] = type(each)(replica, each.previous, *each.options)
+            vars(replica)[each.method] = each.moved_to(replica)
         return replica

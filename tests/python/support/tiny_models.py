@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 from unittest import mock
 
 import torch
@@ -93,7 +94,10 @@ def text_model_types():
 
 
 def tiny_config(config_class, **overrides):
-    fields = {field.name: field.default for field in dataclasses.fields(config_class)}
+    if dataclasses.is_dataclass(config_class):
+        fields = {field.name: field.default for field in dataclasses.fields(config_class)}
+    else:  # In the first releases of Transformers 5.
+        fields = {name: x.default for name, x in inspect.signature(config_class).parameters.items()}
     values = {name: size for name, size in SIZE_OF.items() if name in fields}
     if "kv_lora_rank" in fields:  # Latent attention has a key head for each query head.
         values["num_key_value_heads"] = WINDOW

@@ -3,11 +3,13 @@
 import copy
 import functools
 import gc
+import inspect
 import pickle
 import pickletools
 import types
 import weakref
 
+import accelerate
 import pytest
 import torch
 
@@ -107,6 +109,28 @@ def test_a_model_stays_enabled(steps):
     ours = functools.reduce(lambda model, step: step(model), steps, copy.deepcopy(eager))
     assert_close(ours(tokens, position_ids=packed_positions())[0], each_alone(eager, tokens))
     assert_close(ours(tokens)[0], eager(tokens)[0])
+
+
+@pytest.mark.parametrize("is_prepared_first", [False, True])
+@pytest.mark.parametrize("change", [fuse, enable])
+@torch.no_grad()
+def test_accelerate_can_wrap_copy_and_unwrap_a_model(change, is_prepared_first):
+    eager, tokens = eager_model("bert", "BertForMaskedLM"), random_tokens(1, LENGTH)
+    model, wanted = copy.deepcopy(eager), each_alone(eager, tokens)
+    forget = functools.partial(accelerate.state.AcceleratorState._reset_state, True)
+    forget()  # Its settings last for a process.
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    try:
+        for step in (change, accelerator.prepare)[:: -1 if is_prepared_first else 1]:
+            model = step(model)
+        twin = copy.deepcopy(model)
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    finally:
+        forget()
+    assert list(inspect.signature(model.forward).parameters)[:2] == ["input_ids", "attention_mask"]
+    assert_close(model(tokens, position_ids=packed_positions())[0], wanted, 1e-4)
+    model.cls.predictions.bias.add_(1)
+    assert_close(twin(tokens, position_ids=packed_positions())[0], wanted, 0.1)
 
 
 def test_a_fused_models_pickle_names_one_module_of_ours():

@@ -366,3 +366,10 @@ def test_a_model_that_was_only_given_our_name_finds_documents_in_its_layers():
     ours, tokens = copy.deepcopy(eager), random_tokens(1, LENGTH)
     ours.config._attn_implementation = "maskwise"
     assert_close(ours(tokens, position_ids=packed_positions())[0], each_alone(eager, tokens))
+
+
+@torch.no_grad()
+def test_a_two_in_longformers_mask_is_global_attention():
+    eager, tokens = tiny_model("longformer"), random_tokens(1, 16)
+    mask = torch.ones_like(tokens).index_fill(1, torch.tensor([0, 9]), 2)
+    assert_close(enabled_twin(eager)(tokens, mask)[0], eager(tokens, mask)[0])

@@ -10,7 +10,7 @@ from ... import Mask, dense, documents
 from .._internals import read_mask_function
 from .._layer_mask import LayerMask
 from ._families import Reads
-from ._layers import UnservedError
+from ._stock import UnservedError
 
 # A float entry this far below its row's largest hides its pair, as it does in `attention`.
 _HIDING = -8192
@@ -73,7 +73,7 @@ def read_mask(mask: object, hidden: Tensor, reads: Reads) -> Batch:
         lowest = torch.finfo(hidden.dtype).min
         return Batch(pairs=torch.where(real[:, None, None], hidden.new_zeros(()), lowest))
     real = real.expand(batch, length)
-    if reads is Reads.NONE or real[:, 0].all():
+    if reads is Reads.NONE or all(real[:, 0].tolist()):
         return Batch(real)
     first = real.any(1, keepdim=True)
     if torch.equal(first, real[:, :1]):

@@ -17,8 +17,9 @@ from ...torch._routing import is_usable
 from . import _graphs, _native, _packed
 from ._batch import Batch, Rotary, read_mask
 from ._families import Reads
-from ._layers import Layer, Stack, UnservedError, follow
+from ._layers import Layer, Stack, follow
 from ._packing import Packing
+from ._stock import UnservedError
 
 _OUT_OF_TURN = "it doesn't simply pass its states from each layer to the next"
 

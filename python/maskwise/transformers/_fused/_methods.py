@@ -8,13 +8,14 @@ from torch.compiler import is_dynamo_compiling
 
 from ...torch._mode import is_eager
 from .._forward import Forward, Watch, innermost_forward
-from .._internals import NAME, implementation
+from .._internals import NAME, implementation, takes_4d_masks
 from .._replacement import Replacement
 from .._structure import warn
 from ._call import Call
-from ._families import Family, Reads, family_of
+from ._families import Family, Reads, family_of, source_of
 from ._graphs import Graphs
-from ._layers import Stack, UnservedError
+from ._layers import Stack
+from ._stock import UnservedError
 
 # Arguments that a model passes on to its attention, where they may change the result.
 _UNSERVED = (
@@ -47,15 +48,17 @@ class ModelForward(Watch):
         super().__init__(module, previous, int(reads))
         self.route: Route | None = None
         self._reads = Reads(reads)
+        self._takes_4d_masks = takes_4d_masks(source_of(type(module)).__module__)
         self._graphs = Graphs()
         self._noticed: set[str] = set()
 
     def run(self, forward: Forward, **changes: Any) -> Any:
         family = family_of(forward.model)
+        passes_mask_on = family is not None and family.passes_mask_on and self._takes_4d_masks
         reason = "it is being compiled, traced or transformed"
         if is_eager():
             try:
-                return self._run_fused(forward, family)
+                return self._run_fused(forward, family, passes_mask_on)
             except UnservedError as error:
                 reason = str(error)
         message = f"runs through its own layers, because {reason}"
@@ -63,13 +66,13 @@ class ModelForward(Watch):
         name = implementation(forward.config)
         if forward.ids is None or name == NAME:
             return super().run(forward)
-        if family is None or not family.passes_mask_on or name not in ("eager", "sdpa"):
+        if not passes_mask_on or name not in ("eager", "sdpa"):
             forward.refuse_packing(f"it {message}")
             return super().run(forward)
         forward.is_served = True
         return super().run(forward, attention_mask=_between_documents(forward.ids, forward))
 
-    def _run_fused(self, forward: Forward, family: Family | None) -> Any:
+    def _run_fused(self, forward: Forward, family: Family | None, passes_mask_on: bool) -> Any:
         model, arguments, ids = forward.model, forward.arguments, forward.ids
         if family is None:
             raise UnservedError("it has been set up as a decoder, or its class has changed")
@@ -84,7 +87,7 @@ class ModelForward(Watch):
         changes, mask = {}, arguments.get("attention_mask")
         if mask is None and ids is not None:
             mask = torch.ones_like(ids)
-        if family.passes_mask_on and isinstance(mask, Tensor) and mask.ndim == 2:
+        if passes_mask_on and isinstance(mask, Tensor) and mask.ndim == 2:
             # Transformers hands a 4-D mask on as it is, and would make L x L entries of a 2-D one.
             changes["attention_mask"] = mask.bool()[:, None, None]
         wants_all_states = bool(_option(forward, "output_hidden_states"))
