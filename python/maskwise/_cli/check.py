@@ -1,12 +1,12 @@
 """Compares each device, instruction set, dtype and kernel with float64 math."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import TypeAlias
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +53,7 @@ def run() -> None:
     verdicts: list[bool] = []
     print(f"{'kernel':<32}{'pass':<10}{'dtype':<10}{'error':>8}{'limit':>9}")
     for instruction_set in _allowed_instruction_sets():
-        with _capped_at(instruction_set):
+        with patch.dict(os.environ, MASKWISE_ISA=instruction_set):
             if instruction_set not in BFLOAT16_SETS:
                 verdicts += _check(f"cpu {instruction_set}", runners, problems)
             elif "backward" in runners:
@@ -140,16 +140,3 @@ def _largest_error(results: list[Floats], expected: list[Floats]) -> float:
 def _allowed_instruction_sets() -> list[str]:
     available = _core.instruction_sets()
     return available[: available.index(_core.instruction_set()) + 1]
-
-
-@contextlib.contextmanager
-def _capped_at(instruction_set: str) -> Iterator[None]:
-    previous = os.environ.get("MASKWISE_ISA")
-    os.environ["MASKWISE_ISA"] = instruction_set
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ["MASKWISE_ISA"]
-        else:
-            os.environ["MASKWISE_ISA"] = previous

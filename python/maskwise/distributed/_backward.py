@@ -6,7 +6,7 @@ holds only its own.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,7 @@ from ._call import Call
 from ._schedule import Piece, with_keys
 
 
-@dataclass(frozen=True)
-class Upstream:
+class Upstream(NamedTuple):
     out: Tensor
     statistics: Tensor
     out_gradient: Tensor
@@ -78,16 +77,8 @@ def _differentiate(
     settings = piece.plan, call.options, call.seed
     # The kernels take a bias with one key for a constant over the whole row.
     is_lone_key = for_bias and len(piece.keys) == 1
-    dq, dk, dv, dbias, _ = _native.backward(
-        operands,
-        *settings,
-        upstream.out,
-        upstream.statistics,
-        upstream.out_gradient,
-        upstream.lse_gradient,
-        for_bias and not is_lone_key,
-        False,
-    )
+    arguments: Any = (*settings, *upstream, for_bias and not is_lone_key, False)
+    dq, dk, dv, dbias, _ = _native.backward(operands, *arguments)
     if is_lone_key:
         out, _, statistics, _ = _native.forward(operands, *settings, False, True)
         assert statistics is not None

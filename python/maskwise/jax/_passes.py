@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from .._base.options import LAYOUTS, Options
 from .._masks import Mask, arrays_of
 from .._masks.expression import axes_of, split_biases, with_arrays, write_flat
-from ._kernel import Kernel, label
+from ._launch import Launch, label
 from ._sharding import partitioned
 
 _REFUSAL = (
@@ -104,14 +104,14 @@ def _run(
         result and ("".join(x if x in known else "1" for x in result[0]), result[1])
         for result in results
     )
-    kernel = Kernel(target, labels, labelled, steps, numbers, call.options, call.tf32)
-    found = iter(_once_differentiable(kernel, *(x for _, x in named if x is not None)))
+    launch = Launch(target, labels, labelled, steps, numbers, call.options, call.tf32)
+    found = iter(_once_differentiable(launch, *(x for _, x in named if x is not None)))
     return [result and next(found) for result in results]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _once_differentiable(kernel: Kernel, *operands: Array) -> list[Array]:
-    return _mappable(kernel, operands)
+def _once_differentiable(launch: Launch, *operands: Array) -> list[Array]:
+    return _mappable(launch, operands)
 
 
 @_once_differentiable.defjvp
@@ -122,14 +122,14 @@ def _refuse_derivative(*_arguments: Any) -> NoReturn:
     )
 
 
-def _mappable(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
+def _mappable(launch: Launch, operands: Sequence[Array]) -> list[Array]:
     """The handler loops over mapped axes, and reads an unmapped operand in place each time."""
-    call = custom_vmap(lambda *arrays: partitioned(kernel, arrays))
+    call = custom_vmap(lambda *arrays: partitioned(launch, arrays))
 
     @call.def_vmap
     def mapped(_size: int, is_mapped: Sequence[bool], *arrays: Array) -> Any:
         expanded = [x if flag else x[None] for x, flag in zip(arrays, is_mapped, strict=True)]
-        results = _mappable(kernel.with_mapped_axis(is_mapped), expanded)
+        results = _mappable(launch.with_mapped_axis(is_mapped), expanded)
         return results, [True] * len(results)
 
     return list(call(*operands))

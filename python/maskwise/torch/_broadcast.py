@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def attend_any_rank(
         and q_shape[0] == k_shape[0] == v_shape[0]
         and q_shape[1] == k_shape[1] == v_shape[1]
     ):
-        return _attend(q, k, v, mask, array, options)
+        return _attend((q, k, v) if array is None else (q, k, v, array), mask, options)
 
     leading = _leading_shape(q, k, v, grouped)
     if array is not None:
@@ -41,53 +41,33 @@ def attend_any_rank(
     if k.shape[-3] != v.shape[-3]:
         heads = _common_multiple(k.shape[-3], v.shape[-3])
         k, v = _with_heads(k, heads), _with_heads(v, heads)
-    out = _attend_batches(
-        q, k, v, mask, None if array is None else _with_rank(array, rank), options
-    )
+    operands = [q, k, v] if array is None else [q, k, v, _with_rank(array, rank)]
+    out = _attend_batches(operands, mask, options)
     return out.view(*leading, *out.shape[-2:])
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask | Plan | None,
-    array: Tensor | None,
-    options: Options,
-) -> Tensor:
-    if array is not None:
-        leaf = Mask(DENSE, (array,))
+def _attend(operands: Sequence[Any], mask: Mask | Plan | None, options: Options) -> Tensor:
+    """The operands are q, k, v and perhaps the array."""
+    q, k, v = operands[:3]
+    if len(operands) > 3:
+        leaf = Mask(DENSE, (operands[3],))
         mask = leaf if mask is None else mask & leaf
     return attend((q, k, v, None, None), mask, options, None, False)  # type: ignore[no-any-return]
 
 
-def _attend_batches(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask | Plan | None,
-    array: Tensor | None,
-    options: Options,
-) -> Tensor:
+def _attend_batches(operands: Sequence[Any], mask: Mask | Plan | None, options: Options) -> Tensor:
     """All have one rank, and q has every batch axis in full."""
-    if q.dim() == 4:
-        return _attend(q, k, v, mask, array, options)
-    batch = q.shape[:-3]
+    batch = operands[0].shape[:-3]
+    if len(batch) == 1:
+        return _attend(operands, mask, options)
     # Where merging the batch axes would copy an operand, walk along the first of them instead. That
     # is not open to a mask that numbers the batch rows.
     counts_rows = isinstance(mask, Plan) or (mask is not None and len(arrays_of(mask)) > 0)
-    operands = [q, k, v] if array is None else [q, k, v, array]
     if counts_rows or 0 in batch or all(_merges_freely(x, batch) for x in operands):
-        q, k, v, *rest = [_merge(x, batch) for x in operands]
-        out = _attend(q, k, v, mask, rest[0] if rest else None, options)
+        out = _attend([_merge(x, batch) for x in operands], mask, options)
         return torch.unflatten(out, 0, batch)
     slices = [x.unbind() if len(x) == batch[0] else [x.squeeze(0)] * batch[0] for x in operands]
-    return torch.stack(
-        [
-            _attend_batches(q, k, v, mask, rest[0] if rest else None, options)
-            for q, k, v, *rest in zip(*slices, strict=True)
-        ]
-    )
+    return torch.stack([_attend_batches(x, mask, options) for x in zip(*slices, strict=True)])
 
 
 def _merges_freely(x: Tensor, batch: Sequence[int]) -> bool:

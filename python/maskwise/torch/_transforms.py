@@ -65,16 +65,9 @@ class _AttentionBackward(_Formula):
         )
 
 
-def gradients(
-    call: Call,
-    out: Tensor,
-    statistics: Tensor,
-    out_gradient: Tensor | None,
-    lse_gradient: Tensor | None,
-    for_bias: bool,
-    for_sinks: bool,
-) -> tuple[Tensor | None, ...]:
-    """Those of q, k, v, bias and sinks."""
+def gradients(call: Call, *upstream: Any) -> tuple[Tensor | None, ...]:
+    """Those of q, k, v, bias and sinks, from the backward operator's first arguments."""
+    out, statistics, out_gradient, lse_gradient, for_bias, for_sinks = upstream
     if out_gradient is None:
         out_gradient = out.new_zeros(()).expand_as(out)
     dq, dk, dv, dbias, dsinks = operators_for(call)[1](

@@ -18,7 +18,7 @@ from .._base.options import Options
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Launch:
     """bindings/xla.cpp gives the order of operands and results. None is one that is left out."""
 
     target: str
@@ -44,7 +44,7 @@ class Kernel:
             sizes.update(zip(axes, operand.shape, strict=True))
         return sizes
 
-    def with_mapped_axis(self, is_mapped: Sequence[bool]) -> "Kernel":
+    def with_mapped_axis(self, is_mapped: Sequence[bool]) -> "Launch":
         letter, flags = chr(ord("A") + self.mapped), iter(is_mapped)
         operands = [
             None if axes is None else (letter if next(flags) else "1") + axes
@@ -56,32 +56,32 @@ class Kernel:
         )
 
 
-def launch(kernel: Kernel, *operands: Array) -> list[Array]:
+def start(launch: Launch, *operands: Array) -> list[Array]:
     """Runs on whole arrays, or on one device's part of them."""
-    sizes, like = kernel.sizes(operands), jax.typeof(operands[0])
+    sizes, like = launch.sizes(operands), jax.typeof(operands[0])
     manual: dict[str, Any] = {}
     if like.manual_axis_type.varying:  # Inside shard_map, results vary as the operands do.
         sharding = NamedSharding(like.sharding.mesh, PartitionSpec())
         manual = {"sharding": sharding, "manual_axis_type": like.manual_axis_type}
     results = [
         jax.ShapeDtypeStruct([sizes[letter] for letter in axes], dtype, **manual)
-        for axes, dtype in filter(None, kernel.results)
+        for axes, dtype in filter(None, launch.results)
     ]
-    layout, scale, softcap, dropout = kernel.options
-    call = jax.ffi.ffi_call(kernel.target, results)
+    layout, scale, softcap, dropout = launch.options
+    call = jax.ffi.ffi_call(launch.target, results)
     return list(
         call(
             *operands,
-            given=np.array([x is not None for x in kernel.operands], np.uint8),
-            wanted=np.array([x is not None for x in kernel.results], np.uint8),
-            mapped=np.int32(kernel.mapped),
-            steps=kernel.steps,
-            numbers=np.array(kernel.numbers, np.int64),
+            given=np.array([x is not None for x in launch.operands], np.uint8),
+            wanted=np.array([x is not None for x in launch.results], np.uint8),
+            mapped=np.int32(launch.mapped),
+            steps=launch.steps,
+            numbers=np.array(launch.numbers, np.int64),
             layout=np.int32(layout),
             scale=np.array([] if scale is None else [scale], np.float64),
             softcap=np.array([] if softcap is None else [softcap], np.float64),
             dropout=np.float64(dropout),
-            tf32=kernel.tf32,
+            tf32=launch.tf32,
         )
     )
 
