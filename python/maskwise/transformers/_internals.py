@@ -64,7 +64,10 @@ def set_implementation(config: Any, name: str | None) -> None:
     config._attn_implementation_internal = name
 
 
-def has_eager_only(model_class: type) -> bool:
+def has_eager_only(model_class: Any) -> bool:
+    """A model that is made of others declares what those have."""
+    if getattr(model_class.config_class, "sub_configs", None):
+        return True
     kinds = ("sdpa", "flash_attn", "flash_attn_2", "flex_attn")
     return not any(getattr(model_class, f"_supports_{kind}", False) for kind in kinds)
 

@@ -59,6 +59,14 @@ def test_every_spelling_equals_each_document_alone(model_type, twin):
         assert_equals_alone(eager, ours, tokens, output)
 
 
+@torch.no_grad()
+def test_a_text_model_packs_beside_a_tower_with_its_own_attention():
+    eager, tokens = tiny_model("granite_speech"), random_tokens(1, LENGTH)
+    for twin in (loaded_twin, enabled_twin):
+        output = twin(eager)(input_ids=tokens, cu_seq_lens_q=offsets()).logits
+        assert_close(output, each_alone(eager, tokens))
+
+
 def test_t5s_encoder_packs():
     eager = tiny_model("t5", transformers.T5EncoderModel)
     ours, tokens = enabled_twin(eager), random_tokens(1, LENGTH)
