@@ -67,6 +67,7 @@ constexpr auto kLeafKinds = std::to_array<LeafKind>({
     {"documents", 0, 2, [](auto&, auto& a) { return documents(required(a, 0), a.at(1)); }},
     {"ragged", 0, 4,
      [](auto&, auto& a) { return ragged(required(a, 0), a.at(1), a.at(2), a.at(3)); }},
+    {"tree", 0, 1, [](auto&, auto& a) { return tree(required(a, 0)); }},
     {"dense", 0, 1, [](auto&, auto& a) { return dense(required(a, 0)); }},
     {"select", 0, 1, [](auto&, auto& a) { return select(required(a, 0)); }},
     {"sparse", 2, 3, from_entries},  // XLA brings only matrices.

@@ -28,6 +28,7 @@ add_library(
   mask/binder.cpp
   mask/division.cpp
   mask/float_sum.cpp
+  mask/forest.cpp
   mask/index_array.cpp
   mask/inventory.cpp
   mask/mask.cpp

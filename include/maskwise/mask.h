@@ -58,7 +58,8 @@ Mask window(std::optional<std::int64_t> left, std::optional<std::int64_t> right,
 Mask prefix(Indices lengths);
 
 /// ALiBi. Hides nothing, and adds -slopes[b, h] * |i - j| to each score, with i and j lined up as
-/// for `causal`. `slopes` is [H] or [B, H]. It can be joined to the whole mask only, and only by &.
+/// for `causal`. `slopes` is [H] or [B, H]. It can be joined to the whole mask only, only by &,
+/// and not to a tree.
 Mask alibi(const ConstView& slopes, Align align = Align::kTopLeft);
 
 /// Batch row b has key_lengths[b] real keys and, if given, query_lengths[b] real queries.
@@ -71,6 +72,12 @@ Mask documents(Indices ids, std::optional<Indices> key_ids = {});
 /// Without key_offsets, keys are laid out as queries are.
 Mask ragged(Indices offsets, std::optional<Indices> key_offsets = {},
             std::optional<Indices> lengths = {}, std::optional<Indices> key_lengths = {});
+
+/// A query sees itself and its ancestors. `parents` is [L] or [B, L]: for each token an earlier
+/// one, or -1 for a root. The tokens are the last L keys, and the queries the last of those. Any
+/// keys before them are a cached prefix, from which the roots descend. causal, window and prefix
+/// that & joins to a tree count depth in it.
+Mask tree(Indices parents);
 
 /// An array that broadcasts to [B, H, Lq, Lk]. Bool and integer entries show a pair unless they are
 /// zero. Float entries are added to the scores, and hide a pair when they are -inf or lie 8,192 or

@@ -4,7 +4,17 @@ from ._attention import attention, plan
 from ._calls.explain import Explanation, explain
 from ._calls.plan import Plan
 from ._mask_types import MaskType, from_mask_type
-from ._masks.leaves import causal, documents, padding, predicate, prefix, ragged, select, window
+from ._masks.leaves import (
+    causal,
+    documents,
+    padding,
+    predicate,
+    prefix,
+    ragged,
+    select,
+    tree,
+    window,
+)
 from ._masks.mask import Mask, dense
 
 __version__ = "0.1.0"
@@ -26,5 +36,6 @@ __all__ = [
     "prefix",
     "ragged",
     "select",
+    "tree",
     "window",
 ]

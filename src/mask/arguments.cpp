@@ -7,6 +7,15 @@ IndexArray lengths_of(const Prefix& prefix, const Shape& shape) {
   return {prefix.lengths, IndexArray::Holds::kNumbers, shape.batch, "prefix", "lengths"};
 }
 
+IndexArray parents_of(const Tree& tree, const Shape& shape) {
+  const IndexArray parents(tree.parents, IndexArray::Holds::kLists, shape.batch, "tree", "parents");
+  if (parents.size() < shape.queries || parents.size() > shape.keys) {
+    parents.reject_shape(", but there are ", shape.queries, " queries and ", shape.keys,
+                         " keys. Expected an entry for each query, and at most one for each key.");
+  }
+  return parents;
+}
+
 Tensor indices_of(const Select& select, const Shape& shape) {
   const ConstView& view = select.indices;
   check_view(view, "indices");
@@ -30,7 +39,7 @@ Tensor indices_of(const Select& select, const Shape& shape) {
 
 Tensor slopes_of(const Alibi& alibi, const Shape& shape, bool is_alone) {
   const ConstView& view = alibi.slopes;
-  if (!is_alone) fail("alibi: expected it once, and joined to the whole mask by &.");
+  if (!is_alone) fail("alibi: expected it once, and joined to the whole mask by &, with no tree.");
   check_view(view, "slopes");
   if (!is_float(view.dtype))
     fail("alibi: slopes has dtype ", name(view.dtype), "; expected floats.");

@@ -1,4 +1,4 @@
-// Checks the arrays of prefix, select and alibi, for either planner.
+// Checks the arrays of prefix, tree, select and alibi, for either planner.
 #pragma once
 
 #include "mask/index_array.h"
@@ -7,12 +7,14 @@
 
 namespace maskwise::detail {
 
-// These three read no entry.
+// These four read no entry.
 
 IndexArray lengths_of(const Prefix& prefix, const Shape& shape);
+IndexArray parents_of(const Tree& tree, const Shape& shape);
 /// Expanded axes of the result have size 1.
 Tensor indices_of(const Select& select, const Shape& shape);
-/// As [B, H, 1, 1]. `is_alone` tells whether it is the only alibi, and joined to the whole mask.
+/// As [B, H, 1, 1]. `is_alone` tells whether it is the only alibi, and joined to the whole mask
+/// with no tree.
 Tensor slopes_of(const Alibi& alibi, const Shape& shape, bool is_alone);
 
 void check_prefix_entries(const IndexArray& lengths);

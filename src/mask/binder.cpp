@@ -1,9 +1,12 @@
 // What each kind of mask node means for one row.
 #include "mask/binder.h"
 
+#include <functional>
+
 #include "base/parallel.h"
 #include "mask/arguments.h"
 #include "mask/bias_copy.h"
+#include "mask/forest.h"
 #include "mask/predicate.h"
 #include "mask/select.h"
 #include "mask/sequences.h"
@@ -13,6 +16,7 @@ namespace maskwise::detail {
 namespace {
 
 using SharedSequences = std::shared_ptr<Sequences>;
+using SharedForest = std::shared_ptr<Forest>;
 
 /// A mask that depends only on where a query stands in its sequence. `append(row, place, spans)`
 /// states it.
@@ -39,16 +43,27 @@ TermPointer place_term(const SharedSequences& sequences, Axes axes, Append appen
   return std::make_unique<PlaceTerm<Append>>(sequences, axes, std::move(append));
 }
 
-/// Shows the keys at `positions(row, place)` in the query's sequence. Keys of other sequences in
-/// between are left for the & that made the sequences to hide.
-template <class Positions>
-TermPointer positions_term(const SharedSequences& sequences, Axes axes, Positions positions) {
-  return place_term(
-      sequences, axes,
-      [positions, &all = *sequences](RowId row, const Place& place, std::vector<Span>& spans) {
-        const Range keys = all.keys_at(place, positions(row, place));
-        if (!keys.empty()) spans.push_back(make_span(keys));
-      });
+/// A mask that depends on where a query stands in its tree. `find(forest, row, spans)` states it.
+template <class Find>
+class TreeTerm final : public Term {
+ public:
+  TreeTerm(SharedForest forest, Axes axes, Find find)
+      : Term(axes | Axes{forest->varies_by_batch(), false, true}),
+        forest_(std::move(forest)),
+        find_(std::move(find)) {}
+
+  void evaluate(const RowId& row, std::vector<Span>& spans) override {
+    std::invoke(find_, *forest_, row, spans);
+  }
+
+ private:
+  SharedForest forest_;
+  Find find_;
+};
+
+template <class Find>
+TermPointer tree_term(const SharedForest& forest, Axes axes, Find find) {
+  return std::make_unique<TreeTerm<Find>>(forest, axes, std::move(find));
 }
 
 /// What a node inherits from the nodes around it.
@@ -56,7 +71,27 @@ struct Context {
   SharedSequences sequences;
   bool negated = false;
   bool is_nested = false;  // Under | or ~.
+  SharedForest forest{};   // If not null, positions are its depths.
 };
+
+/// Shows the keys at `positions(row, place)` in the query's sequence, or among its ancestors. Other
+/// keys in between are left for the & that made the sequences, or holds the tree, to hide.
+template <class Positions>
+TermPointer positions_term(const Context& context, Axes axes, Positions positions) {
+  if (context.forest) {
+    return tree_term(context.forest, axes,
+                     [positions](Forest& forest, RowId row, std::vector<Span>& spans) {
+                       const Range keys = forest.keys_at(row, positions(row, forest.locate(row)));
+                       spans.assign(keys.empty() ? 0 : 1, make_span(keys));
+                     });
+  }
+  Sequences& all = *context.sequences;
+  return place_term(context.sequences, axes,
+                    [positions, &all](RowId row, const Place& place, std::vector<Span>& spans) {
+                      const Range keys = all.keys_at(place, positions(row, place));
+                      if (!keys.empty()) spans.push_back(make_span(keys));
+                    });
+}
 
 /// A chain of & or of | whose operands are being bound.
 struct OpenChain {
@@ -115,6 +150,11 @@ class Binder {
             sequences.append_keys(place, spans);
           }));
     }
+    for (const Mask& operand : operands) {
+      if (!is_one_of<Tree>(operand)) continue;
+      context.forest = std::make_shared<Forest>(*as<Tree>(operand), planning_);
+      all.add(tree_term(context.forest, {}, &Forest::find_keys));
+    }
     open_.push_back({kind, std::move(context), std::move(operands), std::move(all)});
   }
 
@@ -155,7 +195,8 @@ class Binder {
   }
 
   void bind(const Not& negation) {
-    open_all(kNotAll, negation.operand, {context().sequences, !context().negated, true},
+    open_all(kNotAll, negation.operand,
+             {context().sequences, !context().negated, true, context().forest},
              {planning_.shape, algebra_});
   }
 
@@ -168,9 +209,10 @@ class Binder {
   /// `open_all` has dealt with these.
   static void bind(const All& /*all*/) {}
   static void bind(const Division& /*division*/) {}
+  static void bind(const Tree& /*tree*/) {}
 
   void bind(const Band& band) {
-    add(positions_term(context().sequences, {false, false, true},
+    add(positions_term(context(), {false, false, true},
                        [band](RowId, const Place& place) { return band.positions(place); }));
   }
 
@@ -178,13 +220,14 @@ class Binder {
     const IndexArray lengths = lengths_of(prefix, planning_.shape);
     if (!planning_.runtime.clamps_indices) check_prefix_entries(lengths);
     add(positions_term(
-        context().sequences, {lengths.varies_by_batch(), false, false},
+        context(), {lengths.varies_by_batch(), false, false},
         [lengths](RowId row, const Place&) { return Range{0, lengths.at(row.batch)}; }));
   }
 
   void bind(const Alibi& alibi) {
     Sequences& sequences = *context().sequences;
-    const Tensor slopes = slopes_of(alibi, planning_.shape, !context().is_nested && !plan_.alibi);
+    const bool is_alone = !context().is_nested && !context().forest && !plan_.alibi;
+    const Tensor slopes = slopes_of(alibi, planning_.shape, is_alone);
     Slopes& planned = plan_.alibi.emplace(Slopes{.slopes = copy_entries(slopes)});
     planned.grid = Axes{sequences.varies_by_batch(), false, true}.grid(planning_.shape);
     Ticker ticker;

@@ -39,6 +39,7 @@ class Counter {
   void operator()(const Ragged& mask) const {
     batch_from(2, {mask.offsets, mask.key_offsets, mask.lengths, mask.key_lengths});
   }
+  void operator()(const Tree& mask) const { batch_from(2, {mask.parents}); }
   void operator()(const Dense& mask) const {
     found_.float_arrays += is_float(mask.array.dtype) ? 1 : 0;
     both_from(mask.array);

@@ -136,6 +136,8 @@ Mask ragged(Indices offsets, std::optional<Indices> key_offsets, std::optional<I
                                        std::move(lengths), std::move(key_lengths)});
 }
 
+Mask tree(Indices parents) { return make(detail::Tree{std::move(parents)}); }
+
 Mask dense(const ConstView& array) {
   return make(detail::Dense{array}, detail::stored_entries(array));
 }

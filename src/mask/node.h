@@ -42,6 +42,10 @@ struct Ragged {
 /// A mask that divides the tokens into sequences.
 using Division = std::variant<Padding, Documents, Ragged>;
 
+struct Tree {
+  Indices parents;
+};
+
 struct Dense {
   ConstView array;
 };
@@ -69,7 +73,8 @@ struct Any {
 };
 
 struct MaskNode {
-  std::variant<Band, Prefix, Alibi, Division, Dense, SparseArray, Select, Predicate, Not, All, Any>
+  std::variant<Band, Prefix, Alibi, Division, Tree, Dense, SparseArray, Select, Predicate, Not, All,
+               Any>
       value;
   int depth = 1;  // A chain counts once.
   int leaves = 1;

@@ -61,6 +61,21 @@ TEST(GpuRuntime, AGraphReplaysWithNewOffsetsAndANewSeed) {
   }
 }
 
+TEST(GpuRuntime, ATreeIsReadBackUnlessAGraphIsBeingCaptured) {
+  const Shape shape{1, 1, 3, 5};
+  const std::vector<Index> parents = {-1, 0, 0};
+  const std::vector<Index> sinks = {1};
+  const Mask mask = tree(on_gpu(parents)) & (window(1, 0) | prefix(on_gpu(sinks)));
+  EXPECT_EQ(to_dense(plan(mask, shape, {.gpu = Gpu{}})).visible,
+            (std::vector<std::uint8_t>{1, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 1, 0, 1}));
+
+  emulator::Graph graph;
+  Pool pool;
+  const Runtime capturing{.gpu = Gpu{.stream = &graph, .allocate = std::ref(pool)}};
+  EXPECT_NE(error_of([&] { plan(mask, shape, capturing); }).find("Make a Plan before"),
+            std::string::npos);
+}
+
 /// Tells whether the memory that it gave is still in use.
 struct Watcher {
   std::vector<std::weak_ptr<void>> given;

@@ -100,6 +100,12 @@ TEST_P(Masks, AlibiIsABiasByDistance) {
   }
 }
 
+TEST_P(Masks, AlibiIsRefusedBesideATree) {
+  const float slope = 1;
+  const Mask mask = tree({-1, 0, 0}) & alibi(view(&slope, DType::kFloat32, {1}));
+  EXPECT_THROW(plan(mask, {1, 1, 3, 3}, GetParam()), std::invalid_argument);
+}
+
 TEST(Alibi, ReadsNothingForAShapeWithoutPairs) {
   const std::vector<float> slopes(2, 1);
   for (const Shape& shape : {Shape{0, 2, 5, 5}, Shape{2, 0, 5, 5}}) {

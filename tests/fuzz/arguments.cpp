@@ -114,6 +114,17 @@ class Arguments {
     return view;
   }
 
+  mw::ConstView parents() {
+    const Index tokens = either() ? shape_.keys : shape_.queries;
+    if (seldom()) return indices({shape_.batch, tokens});
+    const mw::View view = array(mw::DType::kInt64, {tokens});
+    auto* numbers = reinterpret_cast<Index*>(memory_.back().data());
+    for (Index token = 0; token < std::ssize(memory_.back()) / Index{sizeof(Index)}; ++token) {
+      numbers[token] = token - 1 - between(0, token);
+    }
+    return view;
+  }
+
   std::vector<Index> score_sizes() {
     std::vector<Index> sizes = {shape_.batch, shape_.heads, shape_.queries, shape_.keys};
     for (Index& size : sizes) size = either() ? 1 : size;
@@ -143,7 +154,7 @@ class Arguments {
     const auto offsets = [&] { return mw::Indices(indices({slots + 1}, true)); };
     const auto used = [&] { return mw::Indices(indices({slots})); };
     const mw::Align align = either() ? mw::Align::kTopLeft : mw::Align::kBottomRight;
-    switch (between(0, depth > 0 ? 11 : 8)) {
+    switch (between(0, depth > 0 ? 12 : 9)) {
       case 0:
         return mw::window(maybe(side), maybe(side), align);
       case 1:
@@ -166,8 +177,10 @@ class Arguments {
       case 8:
         return mw::alibi(filled(float_type(), {shape_.heads}), align);
       case 9:
-        return mask(depth - 1) & mask(depth - 1);
+        return mw::tree(parents());
       case 10:
+        return mask(depth - 1) & mask(depth - 1);
+      case 11:
         return mask(depth - 1) | mask(depth - 1);
       default:
         return ~mask(depth - 1);

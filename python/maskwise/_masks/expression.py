@@ -26,6 +26,8 @@ class Kind(NamedTuple):
     """It holds an object in place of an array. Only the CPU plans it, and no graph can hold it."""
     blank: int = 0
     """0 or -1: an entry that is valid everywhere, and so can stand in for unknown ones."""
+    is_read_by_host: bool = False
+    """The CPU reads its arrays wherever they lie, which a CUDA graph can't replay."""
 
 
 OPERATORS = ("&", "|", "~")
@@ -129,6 +131,16 @@ def is_same(expression: Expression, without_arrays: Expression) -> bool:
 
 def is_opaque(expression: Expression) -> bool:
     return any(KINDS[node.name].is_opaque for node in expression._nodes)
+
+
+def is_read_by_host(steps: str) -> bool:
+    """Takes the names of a flat code."""
+    return any(name in KINDS and KINDS[name].is_read_by_host for name in steps.split())
+
+
+def has_floats(expression: Expression) -> bool:
+    """Whether it may add to the scores, as well as hide them."""
+    return any("float" in str(getattr(array, "dtype", "")) for array in expression._arrays)
 
 
 def needs_gradient(expression: Expression) -> bool:

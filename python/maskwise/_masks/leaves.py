@@ -30,6 +30,7 @@ KINDS.update(
     padding=Kind(("key_lengths", "query_lengths"), "b"),
     documents=Kind(("ids", "key_ids"), "b."),
     ragged=Kind(("offsets", "key_offsets", "lengths", "key_lengths"), "b."),
+    tree=Kind(("parents",), "b.", blank=-1, is_read_by_host=True),
     dense=Kind(("mask",), "bh.."),
     select=Kind(("indices",), "bh..", blank=-1),
     sparse=Kind(("mask",), ".", is_opaque=True),
@@ -87,6 +88,17 @@ def ragged(
     queries are.
     """
     return _indexed("ragged", offsets, key_offsets, lengths, key_lengths)
+
+
+def tree(parents: Array) -> Mask:
+    """A query sees itself and its ancestors.
+
+    ``parents`` is ``[L]`` or ``[B, L]``: for each token an earlier one, or -1 for a root. The
+    tokens are the last ``L`` keys, and the queries the last of those. Any keys before them are a
+    cached prefix, from which the roots descend. A `window` or a `prefix` that is joined by ``&``
+    counts depth.
+    """
+    return _indexed("tree", parents)
 
 
 def select(indices: Array) -> Mask:

@@ -11,7 +11,7 @@ from .._base.arrays import Array
 from .._base.options import Options
 from .._calls.plan import Plan, find_plan, lower_argument
 from .._masks import Mask
-from .._masks.expression import write_flat
+from .._masks.expression import is_read_by_host, write_flat
 from . import _native
 
 PLAN = "plan"  # The `steps` of a Plan, whose one array is its ticket. No mask at all is "".
@@ -92,8 +92,10 @@ def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
 
 def operators_for(call: Call) -> tuple[Any, Any]:
     """The forward and the backward one."""
-    reads_host = not call.q.is_cpu and any(x is not None and x.is_cpu for x in call.arrays)
-    return HOST_MASK if reads_host else DEFAULT
+    if call.q.is_cpu:
+        return DEFAULT
+    has_host_array = any(x is not None and x.is_cpu for x in call.arrays)
+    return HOST_MASK if has_host_array or is_read_by_host(call.steps) else DEFAULT
 
 
 def _forward(*arguments: Any) -> Any:

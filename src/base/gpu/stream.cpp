@@ -9,6 +9,16 @@ namespace {
 constexpr Index kAlignment = 16;
 constexpr Index kMostWrittenBytes = Index{8} << 10;  // Past this, one copy beats the launches.
 
+/// The bytes that a tensor with elements lies in, counted from its address.
+Range extent_of(const Tensor& tensor) {
+  Range extent{0, size_of(tensor.dtype)};
+  for (int axis = 0; axis < 4; ++axis) {
+    const Index reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
+    (reach < 0 ? extent.begin : extent.end) += reach;
+  }
+  return extent;
+}
+
 }  // namespace
 
 Stream::Stream(const Gpu& gpu) : gpu_(gpu), previous_context_(driver::select_device(gpu.device)) {}
@@ -71,14 +81,18 @@ std::byte* Stream::upload_bytes(std::span<const std::byte> bytes) {
 
 Tensor Stream::resident(const Tensor& tensor, int device) {
   if (device != kHost || tensor.elements() == 0) return tensor;
-  Range extent{0, size_of(tensor.dtype)};
-  for (int axis = 0; axis < 4; ++axis) {
-    const Index reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
-    (reach < 0 ? extent.begin : extent.end) += reach;
-  }
+  const Range extent = extent_of(tensor);
   Tensor copy = tensor;
   copy.data = upload_bytes({tensor.data + extent.begin, tensor.data + extent.end}) - extent.begin;
   return copy;
+}
+
+const std::byte* Stream::fetch(const Tensor& tensor, std::vector<std::byte>& storage) const {
+  if (tensor.elements() == 0) return nullptr;
+  const Range extent = extent_of(tensor);
+  storage.resize(extent.size());
+  driver::copy_to_host(storage.data(), tensor.data + extent.begin, storage.size(), handle());
+  return storage.data() - extent.begin;
 }
 
 Tensor Stream::copy_of(const Tensor& from) {

@@ -55,6 +55,10 @@ class Stream {
   /// The tensor itself if `device` is this one, or else a copy of the host's, with its strides.
   Tensor resident(const Tensor& tensor, int device);
 
+  /// Copies a device's tensor into `storage`, with its strides, and returns its new address. It
+  /// waits for the stream, which must not be capturing.
+  const std::byte* fetch(const Tensor& tensor, std::vector<std::byte>& storage) const;
+
   /// `from` has the float type of `to`, or is float32, which is multiplied by `factor`. Where its
   /// rows are shorter, or it is null, zeros are written.
   void copy(const Tensor& from, const Tensor& to, float factor = 1) const;

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <deque>
 
 #include "mask/arguments.h"
 #include "mask/division.h"
+#include "plan/gpu/transfer.h"
 
 namespace maskwise::detail::gpu {
 namespace {
@@ -41,12 +43,13 @@ struct Context {
   std::uint8_t scope = 0;
   bool negated = false;
   bool is_nested = false;
+  Mask tree{};  // If it is one, positions are its depths. The host can read its parents.
 };
 
 class Compiler {
  public:
-  Compiler(const Shape& shape, bool owns_biases, bool clamps, Stream& stream, PlanView& plan)
-      : shape_(shape), owns_biases_(owns_biases), clamps_(clamps), stream_(stream), plan_(plan) {
+  Compiler(const PlanRequest& request, Stream& stream, PlanView& plan)
+      : request_(request), shape_(request.shape), stream_(stream), plan_(plan) {
     result.structure.scopes.add({});
   }
 
@@ -58,6 +61,12 @@ class Compiler {
     if (std::ranges::any_of(masks, as<Division>)) {
       context.scope = add_scope(masks, context.scope);
       operands.push_back(add_rule({.kind = Rule::Kind::kSequence}, context));
+    }
+    for (const Mask& mask : masks) {
+      const auto* found = as<Tree>(mask);
+      if (found == nullptr) continue;
+      context.tree = tree(on_host(found->parents, parents_of(*found, shape_)));
+      operands.push_back(add_host_table(context.tree, context));
     }
     for (const Mask& mask : masks) {
       if (mask.node() == nullptr) continue;
@@ -72,7 +81,7 @@ class Compiler {
   }
 
  private:
-  bool checks(int device) const { return device == kHost && !clamps_; }
+  bool checks(int device) const { return device == kHost && !request_.runtime.clamps_indices; }
 
   Numbers numbers_of(const std::optional<IndexArray>& array) {
     if (!array || array->size() == 0) return {};
@@ -136,13 +145,37 @@ class Compiler {
     return rule.kind == Rule::Kind::kAnchor ? Code{} : add_table({}, context);
   }
 
+  /// How many spans a tree's rows have depends on its parents, so the host plans it.
+  Code add_host_table(const Mask& mask, const Context& context) {
+    const Plan planned =
+        detail::make_plan(mask, {shape_, {}, false, request_.runtime, request_.scanner});
+    result.may_be_scattered = result.may_be_scattered || shape_.queries > 1;
+    return add_table(upload_rows(planned.data(), stream_), context);
+  }
+
+  /// `array` is what the indices were checked as.
+  Indices on_host(const Indices& indices, const IndexArray& array) {
+    if (array.device() == kHost) return indices;
+    if (stream_.is_capturing()) {
+      fail("tree: it is planned on the CPU, and a CUDA graph can't wait for arrays on the GPU. ",
+           "Make a Plan before the capture, or keep its arrays on the CPU.");
+    }
+    ConstView view = view_of(indices);
+    view.data = stream_.fetch(array.tensor(), fetched_.emplace_back());
+    view.device = kHost;
+    return view;
+  }
+
   /// An array that the kernels of attention will read.
   Tensor lasting(const Tensor& array, int device) {
-    return owns_biases_ && device != kHost ? stream_.copy_of(array)
-                                           : stream_.resident(array, device);
+    return request_.owns_biases && device != kHost ? stream_.copy_of(array)
+                                                   : stream_.resident(array, device);
   }
 
   Code compile(const Band& band, const Context& context) {
+    if (is_one_of<Tree>(context.tree)) {
+      return add_host_table(context.tree & window(band.left, band.right), context);
+    }
     vary({false, false, true});
     if (context.is_nested || context.scope != 0)
       return add_rule({.kind = Rule::Kind::kBand, .band = band}, context);
@@ -155,14 +188,18 @@ class Compiler {
 
   Code compile(const Prefix& prefix, const Context& context) {
     const IndexArray lengths = lengths_of(prefix, shape_);
+    if (is_one_of<Tree>(context.tree)) {
+      return add_host_table(context.tree & maskwise::prefix(on_host(prefix.lengths, lengths)),
+                            context);
+    }
     if (checks(lengths.device())) check_prefix_entries(lengths);
     vary({lengths.varies_by_batch(), false, false});
     return add_rule({.kind = Rule::Kind::kPrefix, .lengths = numbers_of(lengths)}, context);
   }
 
   Code compile(const Alibi& alibi, const Context& context) {
-    plan_.slopes =
-        lasting(slopes_of(alibi, shape_, !context.is_nested && !plan_.slopes), alibi.slopes.device);
+    const bool is_alone = !context.is_nested && !is_one_of<Tree>(context.tree) && !plan_.slopes;
+    plan_.slopes = lasting(slopes_of(alibi, shape_, is_alone), alibi.slopes.device);
     vary({false, false, true});
     return add_rule({.kind = Rule::Kind::kAnchor, .band = {0, 0, alibi.align}}, context);
   }
@@ -192,38 +229,40 @@ class Compiler {
   }
 
   Code compile(const Not& negation, const Context& context) {
-    return all_of(conjuncts(negation.operand), {context.scope, !context.negated, true});
+    return all_of(conjuncts(negation.operand),
+                  {context.scope, !context.negated, true, context.tree});
   }
 
   Code compile(const Any& any, const Context& context) {
     std::vector<Code> operands;
     for (const Mask& mask : operands_of(any)) {
-      operands.push_back(all_of(conjuncts(mask), {context.scope, context.negated, true}));
+      operands.push_back(
+          all_of(conjuncts(mask), {context.scope, context.negated, true, context.tree}));
     }
     return chain(std::move(operands), context.negated ? kAnd : kOr);
   }
 
-  /// `all_of` takes chains and divisions apart itself, and the host plans the other two.
+  /// `all_of` takes chains, divisions and trees itself, and the host plans the other two.
   template <class Kind>
     requires std::is_same_v<Kind, All> || std::is_same_v<Kind, Division> ||
-             std::is_same_v<Kind, Predicate> || std::is_same_v<Kind, SparseArray>
+             std::is_same_v<Kind, Tree> || std::is_same_v<Kind, Predicate> ||
+             std::is_same_v<Kind, SparseArray>
   static Code compile(const Kind& /*node*/, const Context& /*context*/) {
     return {};
   }
 
+  const PlanRequest& request_;
   Shape shape_;
-  bool owns_biases_;
-  bool clamps_;
   Stream& stream_;
   PlanView& plan_;
   unsigned unlike_divisions_ = 0;  // Those that label queries and keys differently.
+  std::deque<std::vector<std::byte>> fetched_;
 };
 
 }  // namespace
 
-Compiled compile(const Mask& mask, const Shape& shape, bool owns_biases, bool clamps,
-                 Stream& stream, PlanView& plan) {
-  Compiler compiler(shape, owns_biases, clamps, stream, plan);
+Compiled compile(const Mask& mask, const PlanRequest& request, Stream& stream, PlanView& plan) {
+  Compiler compiler(request, stream, plan);
   for (const Step& step : compiler.all_of(conjuncts(mask), {}).steps) plan.formula.steps.add(step);
   return compiler.result;
 }

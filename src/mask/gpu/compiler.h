@@ -5,6 +5,7 @@
 
 #include "mask/gpu/kernels.h"
 #include "mask/node.h"
+#include "mask/planner.h"
 #include "mask/terms.h"
 
 namespace maskwise::detail::gpu {
@@ -17,7 +18,6 @@ struct Compiled {
 
 /// Fills `plan`'s formula and biases, and starts the kernels that read arrays. The tables of the
 /// rules have no memory yet: the nth that has none belongs to the nth rule that is no anchor.
-Compiled compile(const Mask& mask, const Shape& shape, bool owns_biases, bool clamps,
-                 Stream& stream, PlanView& plan);
+Compiled compile(const Mask& mask, const PlanRequest& request, Stream& stream, PlanView& plan);
 
 }  // namespace maskwise::detail::gpu

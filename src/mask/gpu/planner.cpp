@@ -39,8 +39,7 @@ Compiled compile_with_host(const Mask& mask, const Inventory& parts, const PlanR
   }
   const Plan planned = plan_on_host(on_host, parts, request);
   upload(planned.data(), stream, view);
-  Compiled compiled = compile(on_gpu, request.shape, request.owns_biases,
-                              request.runtime.clamps_indices, stream, view);
+  Compiled compiled = compile(on_gpu, request, stream, view);
   compiled.may_be_scattered = request.shape.queries > 1;
   return compiled;
 }
@@ -95,8 +94,7 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
   if (has_pairs(shape) && given == nullptr) {
     const Mask& whole = std::get<Mask>(mask);
     const Inventory parts = inventory_of(whole);
-    compiled = fits_formula(parts) ? compile(whole, shape, request.owns_biases,
-                                             request.runtime.clamps_indices, stream, view)
+    compiled = fits_formula(parts) ? compile(whole, request, stream, view)
                                    : compile_with_host(whole, parts, request, stream, view);
     plan.may_be_scattered = compiled.may_be_scattered;
   } else if (has_pairs(shape) && base == nullptr) {

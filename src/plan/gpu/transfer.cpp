@@ -11,7 +11,8 @@ namespace {
 
 constexpr Index kMostWordsAtOnce = Index{1} << 22;
 
-/// Each set goes up once, however many rows share it.
+}  // namespace
+
 Table upload_rows(const PlanData& plan, Stream& stream) {
   std::vector<Key> lists;
   std::vector<Word> bits;
@@ -52,10 +53,9 @@ Table upload_rows(const PlanData& plan, Stream& stream) {
       stretch.first_word = static_cast<Key>(first_word(span.set));
     }
   }
+  if (stretches.empty()) stretches.emplace_back();  // A table without any is taken for a rule's.
   return {plan.rows, stream.upload(plan.rows.starts), stream.upload(stretches)};
 }
-
-}  // namespace
 
 void upload(const PlanData& plan, Stream& stream, PlanView& view) {
   view.formula.tables.add(upload_rows(plan, stream));

@@ -185,6 +185,20 @@ TEST_F(PlanningCost, RowsGoOnSharingALongSet) {
   }
 }
 
+TEST_F(PlanningCost, ATreeTakesAFewSpansForEachToken) {
+  const std::vector<std::function<Index(Index)>> shapes = {
+      [](Index token) { return ((token - 1) / 2) * 2; },  // A leaf before every step of a chain.
+      [](Index token) { return (token - 1) / 2; },
+      [](Index token) { return std::max<Index>(token - 8, 0); },  // Eight chains, breadth first.
+      [&](Index token) { return random_.between(std::max<Index>(token - 5, 0), token - 1); }};
+  for (const auto& parent_of : shapes) {
+    std::vector<Index> parents = {-1};
+    for (Index token = 1; token < kTokens; ++token) parents.push_back(parent_of(token));
+    EXPECT_LT(bytes_of(plan_of(tree(parents))), 150 * kTokens);
+    EXPECT_LT(bytes_of(plan_of(tree(parents) & window(1000, 0))), 150 * kTokens);
+  }
+}
+
 TEST(LongChains, AreBuiltPlannedAndFreedWithoutRecursion) {
   Mask chain = window(0, 0);
   for (int part = 0; part < 100'000; ++part) {

@@ -40,9 +40,22 @@ Places find_places(const Shape& shape, const std::vector<Labeller>& labellers) {
   return places;
 }
 
-Rule bind_places(const PlaceRule& rule, const Shape& shape,
-                 const std::vector<Labeller>& labellers) {
-  return [rule, places = find_places(shape, labellers)](const Axes& pair) {
+/// Neither side is longer than the other, so no alignment moves a depth.
+Places find_depths(const Shape& shape, const Parents& parents) {
+  Places places;
+  for (Index batch = 0; batch < shape.batch; ++batch) {
+    std::vector<Place>& keys = places.keys.emplace_back();
+    for (Index key = 0; key < shape.keys; ++key) {
+      const Index parent = parents(batch, key);
+      keys.push_back({.position = parent < 0 ? 0 : keys[parent].position + 1});
+    }
+    places.queries.emplace_back(keys.end() - shape.queries, keys.end());
+  }
+  return places;
+}
+
+Rule bind_places(const PlaceRule& rule, Places found) {
+  return [rule, places = std::move(found)](const Axes& pair) {
     return rule(pair[0], places.queries[pair[0]][pair[2]], places.keys[pair[0]][pair[3]]);
   };
 }
@@ -69,16 +82,16 @@ MaskSpec::MaskSpec(Mask mask, std::string text, std::vector<Array> arrays)
 
 MaskSpec MaskSpec::of_pairs(Mask mask, std::string text, Rule rule, std::vector<Array> arrays) {
   MaskSpec spec(std::move(mask), std::move(text), std::move(arrays));
-  spec.terms_.emplace_back(
-      [rule = std::move(rule)](const Shape&, const Labellers&) { return rule; });
+  spec.terms_.emplace_back([rule = std::move(rule)](const Shape&, const Scope&) { return rule; });
   return spec;
 }
 
 MaskSpec MaskSpec::of_places(Mask mask, std::string text, PlaceRule rule,
                              std::vector<Array> arrays) {
   MaskSpec spec(std::move(mask), std::move(text), std::move(arrays));
-  spec.terms_.emplace_back([rule = std::move(rule)](const Shape& shape, const Labellers& outer) {
-    return bind_places(rule, shape, outer);
+  spec.terms_.emplace_back([rule = std::move(rule)](const Shape& shape, const Scope& outer) {
+    return bind_places(rule, outer.parents ? find_depths(shape, outer.parents)
+                                           : find_places(shape, outer.labellers));
   });
   return spec;
 }
@@ -86,14 +99,38 @@ MaskSpec MaskSpec::of_places(Mask mask, std::string text, PlaceRule rule,
 MaskSpec MaskSpec::of_sequences(Mask mask, std::string text, Labeller labeller,
                                 std::vector<Array> arrays) {
   MaskSpec spec(std::move(mask), std::move(text), std::move(arrays));
-  spec.labellers_.push_back(std::move(labeller));
+  spec.scope_.labellers.push_back(std::move(labeller));
   return spec;
 }
 
-Rule MaskSpec::bind(const Shape& shape, Labellers labellers) const {
-  append(labellers, labellers_);
-  std::vector<Rule> rules = {bind_places(same_sequence, shape, labellers)};
-  for (const Term& term : terms_) rules.push_back(term(shape, labellers));
+MaskSpec MaskSpec::of_tree(Mask mask, std::string text, Parents parents,
+                           std::vector<Array> arrays) {
+  MaskSpec spec(std::move(mask), std::move(text), std::move(arrays));
+  spec.scope_.parents = parents;
+  spec.terms_.emplace_back([parents = std::move(parents)](const Shape& shape, const Scope&) {
+    std::vector<bool> shown(shape.batch * shape.queries * shape.keys);
+    for (Index row = 0; row < shape.batch * shape.queries; ++row) {
+      const Index own = shape.keys - shape.queries + (row % shape.queries);
+      for (Index key = own; key >= 0; key = parents(row / shape.queries, key)) {
+        shown[(row * shape.keys) + key] = true;
+      }
+    }
+    return [shape, shown](const Axes& pair) -> bool {
+      return shown[(((pair[0] * shape.queries) + pair[2]) * shape.keys) + pair[3]];
+    };
+  });
+  return spec;
+}
+
+void MaskSpec::Scope::narrow(const Scope& inner) {
+  append(labellers, inner.labellers);
+  if (inner.parents) parents = inner.parents;
+}
+
+Rule MaskSpec::bind(const Shape& shape, Scope scope) const {
+  scope.narrow(scope_);
+  std::vector<Rule> rules = {bind_places(same_sequence, find_places(shape, scope.labellers))};
+  for (const Term& term : terms_) rules.push_back(term(shape, scope));
   return [rules = std::move(rules)](const Axes& pair) {
     return std::ranges::all_of(rules, [&](const Rule& rule) { return rule(pair); });
   };
@@ -104,14 +141,14 @@ MaskSpec MaskSpec::operator&(const MaskSpec& other) const {
   both.mask_ = mask_ & other.mask_;
   both.text_ = "(" + text_ + " & " + other.text_ + ")";
   append(both.arrays_, other.arrays_);
-  append(both.labellers_, other.labellers_);
+  both.scope_.narrow(other.scope_);
   append(both.terms_, other.terms_);
   return both;
 }
 
 MaskSpec MaskSpec::operator|(const MaskSpec& other) const {
   MaskSpec either(mask_ | other.mask_, "(" + text_ + " | " + other.text_ + ")");
-  either.terms_.emplace_back([self = *this, other](const Shape& shape, const Labellers& outer) {
+  either.terms_.emplace_back([self = *this, other](const Shape& shape, const Scope& outer) {
     return [first = self.bind(shape, outer), second = other.bind(shape, outer)](const Axes& pair) {
       return first(pair) || second(pair);
     };
@@ -121,7 +158,7 @@ MaskSpec MaskSpec::operator|(const MaskSpec& other) const {
 
 MaskSpec MaskSpec::operator~() const {
   MaskSpec negation(~mask_, "~" + text_);
-  negation.terms_.emplace_back([self = *this](const Shape& shape, const Labellers& outer) {
+  negation.terms_.emplace_back([self = *this](const Shape& shape, const Scope& outer) {
     return std::not_fn(self.bind(shape, outer));
   });
   return negation;

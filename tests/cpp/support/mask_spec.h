@@ -16,6 +16,9 @@ using Rule = std::function<bool(const Axes&)>;
 /// Names the sequence of a query or a key; a negative name stands for none.
 using Labeller = std::function<Index(bool is_key, Index batch, Index token)>;
 
+/// The key that a key descends from, or -1. The queries are the last keys.
+using Parents = std::function<Index(Index batch, Index key)>;
+
 /// A token's sequence, its position there, and how many tokens of its side the sequence has.
 struct Place {
   Index sequence = 0;
@@ -37,6 +40,9 @@ class MaskSpec {
   static MaskSpec of_sequences(Mask mask, std::string text, Labeller labeller,
                                std::vector<Array> arrays = {});
 
+  static MaskSpec of_tree(Mask mask, std::string text, Parents parents,
+                          std::vector<Array> arrays = {});
+
   const Mask& mask() const { return mask_; }
   const std::string& text() const { return text_; }
   Rule rule(const Shape& shape) const { return bind(shape, {}); }
@@ -46,17 +52,22 @@ class MaskSpec {
   MaskSpec operator~() const;
 
  private:
-  using Labellers = std::vector<Labeller>;
-  /// Makes a rule, given the sequences that the masks joined to it by & define.
-  using Term = std::function<Rule(const Shape&, const Labellers&)>;
+  /// What masks that are joined by & count positions in: a tree, or else their sequences.
+  struct Scope {
+    std::vector<Labeller> labellers;
+    Parents parents;
+
+    void narrow(const Scope& inner);
+  };
+  using Term = std::function<Rule(const Shape&, const Scope&)>;
 
   MaskSpec(Mask mask, std::string text, std::vector<Array> arrays = {});
-  Rule bind(const Shape& shape, Labellers labellers) const;
+  Rule bind(const Shape& shape, Scope scope) const;
 
   Mask mask_;
   std::string text_ = "everything";
   std::vector<Array> arrays_;
-  Labellers labellers_;
+  Scope scope_;
   std::vector<Term> terms_;
 };
 

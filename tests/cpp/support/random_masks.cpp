@@ -231,10 +231,31 @@ MaskSpec random_causal(Random& random, const Shape& /*shape*/) {
   return causal_spec(random_align(random));
 }
 
+/// From long chains to bushes, after a cached prefix or with an entry for every key.
+MaskSpec random_tree(Random& random, const Shape& shape) {
+  if (shape.queries > shape.keys) return random_causal(random, shape);
+  const Index tokens =
+      random.pick({shape.queries, shape.keys, random.between(shape.queries, shape.keys)});
+  const Index cached = shape.keys - tokens;
+  const DType dtype = random_integer_type(random, tokens, true);
+  const Axes sizes = {1, 1, one_or(random, shape.batch), tokens};
+  Array parents(dtype, sizes, random_storage(random, false));
+  const double branching = random.pick({0.03, 0.3, 1.0});
+  const auto reach = random.pick<Index>({3, tokens});
+  parents.fill([&](const Axes& at) {
+    const Index last = at[3] - 1;
+    return random.chance(branching) ? random.between(std::max<Index>(last - reach, -1), last)
+                                    : last;
+  });
+  return MaskSpec::of_tree(tree(parents.short_view(1)), "tree", [=](Index batch, Index key) {
+    return key < cached ? key - 1 : cached + number(parents, batch, key - cached);
+  });
+}
+
 MaskSpec random_leaf(Random& random, const Shape& shape) {
   return random.pick({random_causal, random_window, random_prefix, random_padding, random_documents,
                       random_ragged, random_dense, random_dense, random_select, random_sparse,
-                      random_predicate})(random, shape);
+                      random_predicate, random_tree})(random, shape);
 }
 
 }  // namespace

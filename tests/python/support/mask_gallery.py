@@ -2,7 +2,18 @@
 
 import numpy as np
 
-from mask_specs import Causal, Dense, Documents, Padding, Predicate, Prefix, Ragged, Select, Window
+from mask_specs import (
+    Causal,
+    Dense,
+    Documents,
+    Padding,
+    Predicate,
+    Prefix,
+    Ragged,
+    Select,
+    Tree,
+    Window,
+)
 from mask_spellings import as_sparse
 
 SHAPE = (2, 2, 70, 130)  # B, H, Lq, Lk
@@ -21,6 +32,7 @@ def _floats(shown, hidden, values=0.0):
 
 _holes = _rng.random((2, 1, 1, 130)) < 0.8
 _scattered = Documents(_rng.integers(-1, 3, (2, 70)), _rng.integers(-1, 4, (2, 130)))
+_parents = np.where(_j[0] % 7 == 3, _j[0] // 2, _j[0] - 1)
 
 GALLERY = {
     "causal": Causal(),
@@ -31,6 +43,7 @@ GALLERY = {
     "scattered documents": _scattered,
     "causal scattered documents": _scattered & Causal(),
     "ragged": Ragged([0, 20, 20, 65], [0, 60, 70, 128], [17, 0, 45], [55, 10, 50]),
+    "window in a tree": Tree(_parents) & (Window(9, 0) | Prefix(2)),
     "sink tokens": Window(9, 0) | (Prefix(4) & Causal()),
     "negation": ~Window(None, 3),
     "key holes": Dense(_holes),

@@ -1,7 +1,7 @@
 """Descriptions of masks. Each builds the product's Mask and, without the product, its meaning.
 
 A new kind of leaf needs `build()` and `visible(scope)`; one that defines sequences has
-`labels(shape)` in place of the second.
+`labels(shape)` in place of the second, and one that defines positions also has `depths(shape)`.
 """
 
 from dataclasses import dataclass, field, replace
@@ -35,6 +35,7 @@ class Scope:
     keys: np.ndarray  # [B, Lk]
     negated: bool = False
     added: list = field(default_factory=list)  # What float arrays under | and ~ add to the scores.
+    depths: np.ndarray | None = None  # [B, Lk], in a tree. They are then the positions.
 
     def same_sequence(self):
         queries = self.queries[:, None, :, None]
@@ -42,10 +43,15 @@ class Scope:
 
     def positions(self):
         """Each query's and each key's rank in its sequence, shaped to broadcast to the scores."""
+        if self.depths is not None:
+            first = self.shape[3] - self.shape[2]
+            return self.depths[:, None, first:, None], self.depths[:, None, None, :]
         return _ranks(self.queries)[:, None, :, None], _ranks(self.keys)[:, None, None, :]
 
     def extra_keys(self):
         """len_k - len_q of each query's sequence."""
+        if self.depths is not None:
+            return 0
         own = self.queries[:, :, None]
         extra = (own == self.keys[:, None]).sum(-1) - (own == self.queries[:, None]).sum(-1)
         return extra[:, None, :, None]
@@ -151,6 +157,30 @@ class Ragged(Spec):
 
 
 @dataclass
+class Tree(Spec):
+    parents: Any
+
+    def build(self):
+        return mw.tree(self.parents)
+
+    def lines(self, keys):
+        """[B, Lk, Lk]: which keys each key is, or descends from."""
+        parents = np.atleast_2d(np.asarray(self.parents, np.int64))
+        cached = keys - parents.shape[1]
+        lines = np.tile(np.eye(keys, dtype=bool), (len(parents), 1, 1))
+        for line, row in zip(lines, parents, strict=True):
+            for key, parent in enumerate([*range(-1, cached - 1), *(row + cached)]):
+                line[key] |= line[parent] & (parent >= 0)
+        return lines
+
+    def depths(self, shape):
+        return self.lines(shape[3]).sum(-1) - 1
+
+    def visible(self, scope):
+        return self.lines(scope.shape[3])[:, None, scope.shape[3] - scope.shape[2] :]
+
+
+@dataclass
 class Dense(Spec):
     array: Any
 
@@ -220,6 +250,8 @@ class All(Spec):
         for operand in self.operands:
             if hasattr(operand, "labels"):
                 scope = scope.divided(*operand.labels(scope.shape))
+            if hasattr(operand, "depths"):
+                scope = replace(scope, depths=operand.depths(scope.shape))
         visible = np.broadcast_to(scope.same_sequence(), scope.shape)
         for operand in self.operands:
             if not hasattr(operand, "labels"):

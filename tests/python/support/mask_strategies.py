@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 from calls import DTYPES
-from mask_specs import Causal, Dense, Documents, Padding, Prefix, Ragged, Window
+from mask_specs import Causal, Dense, Documents, Padding, Prefix, Ragged, Tree, Window
 from mask_spellings import as_indices, as_predicate, as_sparse, as_sparse_zeros
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
@@ -83,6 +83,20 @@ def raggeds(draw, shape):
 
 
 @st.composite
+def trees(draw, shape):
+    """From long chains to bushes, after a cached prefix or with an entry for every key."""
+    batch, _, queries, keys = shape
+    if queries > keys:
+        return draw(causals(shape))
+    rng = draw(generators)
+    tokens = draw(st.sampled_from([keys, queries, (queries + keys) // 2]))
+    sizes = (batch, tokens) if draw(st.booleans()) else (tokens,)
+    branches = rng.random(sizes) < draw(st.sampled_from([0.3, 0.03, 1.0]))
+    jumps = rng.integers(0, draw(st.sampled_from([3, tokens + 1])), sizes)
+    return Tree(np.maximum(np.arange(tokens) - 1 - branches * jumps, -1))
+
+
+@st.composite
 def patterns(draw, shape):
     """Bool arrays: from very sparse to dense with holes, alone or with blocks or a band."""
     rng = draw(generators)
@@ -130,7 +144,7 @@ def listings(draw, shape):
     return spell(shown.copy())
 
 
-STRUCTURES = (causals, windows, documents, raggeds, paddings, prefixes)
+STRUCTURES = (causals, windows, documents, raggeds, paddings, prefixes, trees)
 LEAVES = (*STRUCTURES, arrays, listings)
 
 
