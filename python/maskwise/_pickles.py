@@ -11,6 +11,9 @@ _MAKERS = {
     "Mask": "maskwise._masks:Mask",
     "Replacement": "maskwise.transformers._replacement:Replacement",
     "Replicate": "maskwise.transformers._replacement:Replicate",
+    "SharedLoss": "maskwise.transformers._sharing._head:SharedLoss",
+    "SharingBackbone": "maskwise.transformers._sharing._methods:SharingBackbone",
+    "SharingHead": "maskwise.transformers._sharing._methods:SharingHead",
     "Watch": "maskwise.transformers._forward:Watch",
     **{
         kind: f"maskwise.transformers._fused._methods:{kind}"

@@ -14,7 +14,7 @@ from .._base.arrays import Array, is_tensor, to_numpy
 from .._base.options import Shape, read_layout, scores_shape
 from .._base.threads import processor_for
 from .._masks import NO_MASK, Bias, Mask, as_mask, dense, lower
-from .._masks.expression import needs_gradient
+from .._masks.expression import has_floats, needs_gradient
 from .._masks.mask import with_bias
 
 _by_ticket: dict[int, _core.Plan] = {}
@@ -22,6 +22,8 @@ _by_ticket: dict[int, _core.Plan] = {}
 
 class Plan:
     """A mask compiled by `plan`. It owns its data, and refuses shapes it was not built for."""
+
+    _has_floats = False  # Whether `plan` was given any, which `to_dense` would lose.
 
     def __init__(self, _native: _core.Plan, _shape: Shape) -> None:
         self._native = _native
@@ -67,7 +69,9 @@ def make_plan(mask: Mask | Array | None, q: Array, k: Array, layout: str, like: 
         mask = as_mask(mask)
         refuse_gradients(mask, "plan")
     native, _held = NO_MASK if mask is None else lower(mask, like)
-    return Plan(_core.plan(native, shape, processor_for(q)), shape)
+    made = Plan(_core.plan(native, shape, processor_for(q)), shape)
+    made._has_floats = mask is not None and has_floats(mask)
+    return made
 
 
 def check_shape(plan: Plan, shape: Shape) -> None:

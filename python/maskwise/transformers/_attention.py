@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .. import Mask, attention, causal, dense, documents, ragged, select
+from .. import Mask, Plan, attention, causal, dense, documents, ragged, select
 from .._masks import map_arrays
 from ..torch._routing import reason_to_leave
 from ._documents import from_offsets
-from ._forward import current_forward
+from ._forward import UnsharedError, current_forward
 from ._layer_mask import LayerMask
 
 # Arguments that change the result, and that the kernels have no counterpart of.
@@ -50,6 +50,9 @@ def attend(
             )
     if query.shape[0] == 1 and key.shape[0] > 1:  # Learned queries, shared by the batch.
         query = query.expand(key.shape[0], -1, -1, -1)
+    is_tree = isinstance(attention_mask, LayerMask) and attention_mask.request.tree is not None
+    if is_tree and (position_bias is not None or kwargs.get("indices") is not None):
+        raise UnsharedError("its attention depends on where a token lies in its row")
     given, added, plain = _masks_of_call(module, query, key, attention_mask, kwargs)
     extras = {"softcap": softcap, "s_aux": s_aux, "sinks": sinks, "position_bias": position_bias}
     extras = {name: x for name, x in extras.items() if x is not None}
@@ -61,7 +64,13 @@ def attend(
     if isinstance(given, LayerMask) and added is None:
         mask = given.for_inputs(query, key)
     elif isinstance(given, LayerMask):
-        mask = _both(given.on_device(query.device), added)
+        structure = given.on_device(query.device)
+        if isinstance(structure, Plan):
+            raise ValueError(
+                f"attention_mask is a Plan, but maskwise has to join {type(module).__name__}'s "
+                "choice of keys to it; expected its Mask."
+            )
+        mask = _both(structure, added)
     else:
         mask = _both(added, None if given is None else dense(given))
     options: dict[str, Any] = {
@@ -116,7 +125,9 @@ def _as_array(
     given: LayerMask | Tensor | None, added: Mask | None, query: Tensor, key: Tensor
 ) -> Tensor:
     """The float mask that eager attention takes."""
-    array = given.as_tensor().to(query.device) if isinstance(given, LayerMask) else given
+    array = given
+    if isinstance(array, LayerMask):
+        array = array.as_tensor(is_for_model=False).to(query.device)
     zero, lowest = query.new_zeros(1, 1, 1, 1), torch.finfo(query.dtype).min
     if array is not None and not array.is_floating_point():
         array = torch.where(array.bool(), zero, lowest)

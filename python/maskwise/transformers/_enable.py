@@ -31,13 +31,7 @@ def enable(model: ModuleT) -> ModuleT:
     One that keeps its own attention stays correct, and a warning says that it gains nothing.
     ``model.set_attn_implementation("sdpa")`` switches back.
     """
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    models = [module for module in modules if isinstance(module, PreTrainedModel)]
-    if not models:
-        raise TypeError(
-            f"enable: model is a {type(model).__name__}; expected a Transformers model, or a "
-            "module that holds one. For a pipeline, pass its .model."
-        )
+    models, modules = require_models(model, "enable"), list(model.modules())
     for inner in models_in(model):
         watch(inner)
     kept = {id(inner.config) for inner in models if not _admit(inner)}
@@ -49,6 +43,17 @@ def enable(model: ModuleT) -> ModuleT:
         if isinstance(config, PreTrainedConfig) and id(config) not in kept:
             set_implementation(config, NAME)
     return model
+
+
+def require_models(model: nn.Module, caller: str) -> list[PreTrainedModel]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    models = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not models:
+        raise TypeError(
+            f"{caller}: model is a {type(model).__name__}; expected a Transformers model, or a "
+            "module that holds one. For a pipeline, pass its .model."
+        )
+    return models
 
 
 def register() -> None:

@@ -8,20 +8,32 @@ from __future__ import annotations
 
 import threading
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from .. import Mask, Plan
 from ..torch._mode import is_eager
+from ._arrays import to_array
 from ._documents import find_documents, is_readable, places_in_documents, real_tokens, refuse_if
 from ._internals import NAME, implementation
-from ._models import first_position, has_own_attention, obstacle_to_packing, parameters
+from ._models import (
+    first_position,
+    has_own_attention,
+    obstacle_to_masking,
+    obstacle_to_packing,
+    parameters,
+)
 from ._replacement import Replacement, replacements_in
 
 _thread = threading.local()
 _BOUNDARY = "_maskwise_first_boundary"
+
+
+class UnsharedError(Exception):
+    """A call can't run as a tree of its distinct tokens. The text says why."""
 
 
 class Forward:
@@ -36,15 +48,46 @@ class Forward:
         self.args, self.kwargs = args, kwargs
         self.arguments = {**dict(zip(self.names, args, strict=False)), **kwargs}
         self.ids: Tensor | None = None
-        self.is_served = False
+        self.mask: Mask | Plan | None = None
+        """The caller's own, which stands for every mask that the model asks for."""
+        self.tree: Mask | None = None
+        """Of the distinct tokens, while they are run in the place of the batch."""
+        self.is_served = self.is_in_backbone = False
         self.fused_call: Any = None
+        self.head: Any = None
         outer = innermost_forward()
         # Our hook may have begun this same call, or one that an interrupt has ended since.
         is_repeat = outer is not None and outer.is_hooked and outer.model is model
         self.outer: Forward | None = outer.outer if outer is not None and is_repeat else outer
         is_enabled = implementation(self.config) == NAME
-        if is_enabled or self.has_own_attention or watch.is_fused:
+        given = self.arguments.get("attention_mask")
+        if outer is not None:
+            self.tree, self.is_in_backbone = outer.tree, outer.is_in_backbone
+            if outer.mask is not None and outer.arguments["attention_mask"] is given:
+                self.mask = outer.mask
+        if isinstance(given, Mask | Plan):
+            self._read_mask(given, watch.is_fused)
+        if self.mask is not None:
+            self._check_mask_is_enough()
+        elif self.tree is None and (is_enabled or self.has_own_attention or watch.is_fused):
             self._read(outer, is_enabled, watch.is_fused)
+
+    @property
+    def tokens(self) -> Tensor | None:
+        """``[batch, length]`` ids, or their embeddings."""
+        tokens, axes = self.arguments.get("input_ids"), 2
+        if tokens is None:
+            tokens, axes = self.arguments.get("inputs_embeds"), 3
+        return tokens if isinstance(tokens, Tensor) and tokens.ndim == axes else None
+
+    @property
+    def cache(self) -> Cache | None:
+        return _cache_in(self.arguments)
+
+    def take_masks(self) -> tuple[Mask | Plan | None, Mask | None]:
+        """`mask` and `tree`, for a caller that will attend by them."""
+        self.is_served = self.is_served or self.mask is not None or self.tree is not None
+        return self.mask, self.tree
 
     def take_documents(self, batch: int, length: int) -> Tensor | None:
         """The ids of the call's documents, for a caller that will keep them apart.
@@ -71,23 +114,54 @@ class Forward:
 
     def end(self, output: Any) -> None:
         if not self.is_served:
+            if self.mask is not None:
+                self._refuse_mask("it makes its masks itself")
             self.refuse_packing("it makes its masks itself")
-        elif self.outer is not None:
+        elif self.outer is not None and self.outer.mask is self.mask:
             self.outer.is_served = True
         cache = None if self.ids is None else _cache_in(output)
         if cache is not None and self.ids is not None and is_readable(self.ids) and self.ids.any():
             later = int((self.ids > 0).sum(1).max())
             setattr(cache, _BOUNDARY, int(cache.get_seq_length()) - later)
 
-    def _read(self, outer: Forward | None, is_enabled: bool, is_fused: bool) -> None:
-        arguments = self.arguments
-        tokens, axes = arguments.get("input_ids"), 2
+    def _read_mask(self, mask: Mask | Plan, is_fused: bool) -> None:
+        """The model is shown a mask without padding, and the mask hook then takes this one."""
+        tokens, cache = self.tokens, self.cache
         if tokens is None:
-            tokens, axes = arguments.get("inputs_embeds"), 3
-        if not isinstance(tokens, Tensor) or tokens.ndim != axes:
+            self._refuse_mask("the call has no input_ids of shape [batch, length]")
+        batch, length = tokens.shape[:2]
+        if is_fused:  # Its layers read arrays.
+            shown = to_array(mask, (batch, length, length), self.config).to(tokens.device)
+            zero = torch.zeros((), dtype=self.model.dtype, device=tokens.device)
+            stand_in = torch.where(shown, zero, torch.finfo(zero.dtype).min)
+        else:
+            self.mask = mask
+            keys = length + (0 if cache is None else int(cache.get_seq_length()))
+            stand_in = torch.ones(batch, keys, dtype=torch.int64, device=tokens.device)
+        self.args, self.kwargs = self.given(attention_mask=stand_in)
+        self.arguments["attention_mask"] = stand_in
+
+    def _check_mask_is_enough(self) -> None:
+        if implementation(self.config) != NAME:
+            self._refuse_mask(f"its attention is {implementation(self.config)!r}")
+        for name in ("cu_seq_lens_q", "seq_idx"):
+            if self.arguments.get(name) is not None:
+                self._refuse_mask(f"it was also given {name}; join the documents to the mask")
+        if obstacle := obstacle_to_masking(self.model, self.arguments, self.names):
+            self._refuse_mask(obstacle)
+
+    def _refuse_mask(self, reason: str) -> NoReturn:
+        raise ValueError(
+            "attention_mask is a Mask or a Plan, but maskwise can't apply one to "
+            f"{type(self.model).__name__}: {reason}."
+        )
+
+    def _read(self, outer: Forward | None, is_enabled: bool, is_fused: bool) -> None:
+        arguments, tokens = self.arguments, self.tokens
+        if tokens is None:
             return
         (batch, length), mask = tokens.shape[:2], arguments.get("attention_mask")
-        cache = _cache_in(arguments)
+        cache = self.cache
         if hasattr(cache, _BOUNDARY) and not (isinstance(mask, Tensor) and mask.ndim == 4):
             _check_cache(cache)
         # A head hands its mask on, which by then has lost any numbers of documents.

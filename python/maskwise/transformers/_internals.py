@@ -77,9 +77,19 @@ def checkpoint_function(layer: Any) -> Callable[..., Any] | None:
     return layer._gradient_checkpointing_func if is_on else None
 
 
+def is_checkpointing(model: nn.Module) -> bool:
+    return model.training and any(vars(x).get("gradient_checkpointing") for x in model.modules())
+
+
 def collects_outputs(hook: object) -> bool:
     """Transformers leaves hooks of its own, which collect the hidden states that layers return."""
     return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def has_adapters_by_row(module: nn.Module) -> bool:
+    """During a call, PEFT hands a layer its rows' adapters, tasks or offsets by a hook."""
+    hooks = (getattr(hook, "func", hook) for hook in module._forward_pre_hooks.values())
+    return any((getattr(hook, "__module__", None) or "").startswith("peft.") for hook in hooks)
 
 
 def is_stock(function: object) -> bool:

@@ -15,9 +15,10 @@ from transformers import masking_utils
 from .. import Mask, Plan, plan
 from .._base import torch_private
 from .._masks import map_arrays
+from .._masks.expression import needs_gradient
 from ..torch._mode import is_eager
 from ._documents import find_documents, is_readable
-from ._forward import current_forward
+from ._forward import UnsharedError, current_forward
 from ._internals import MaskFunction
 from ._structure import Request, plain_causality, translate
 
@@ -49,6 +50,7 @@ def make_mask(
         q_offset = q_offset.clone()  # The cache adds to it in place.
     forward = current_forward(config)
     ids = None if forward is None else forward.take_documents(batch_size, q_length)
+    given, tree = (None, None) if forward is None else forward.take_masks()
     request = Request(
         mask_function or masking_utils.causal_mask_function,
         use_vmap,
@@ -60,6 +62,9 @@ def make_mask(
         kv_offset,
         device,
         None if ids is None else ids.to(device),
+        given,
+        tree,
+        config,
     )
     mask = LayerMask(request, dtype, knows_packing=forward is not None and forward.ids is ids)
     if mask.structure is None and attention_mask is None and allow_is_bidirectional_skip:
@@ -111,12 +116,25 @@ class LayerMask:
     def for_inputs(self, query: Tensor, key: Tensor) -> Mask | Plan | None:
         if self.structure is None:
             return None
-        if not is_eager():  # A graph can't make a plan, so there each layer plans for itself.
+        # A graph can't make a plan, and a plan passes no gradient on: each layer plans for itself.
+        if not is_eager() or (isinstance(self.structure, Mask) and needs_gradient(self.structure)):
             return self.structure
         kind = (query.shape[:2], query.device)
         if kind not in self._plans:
             self._plans[kind] = plan(self.on_device(query.device), query, key)
         return self._plans[kind]
+
+    @property
+    def is_as_asked(self) -> bool:
+        """Whether its function and its padding are all that there is to it."""
+        return self.request.ids is None and not self.request.is_stated and self.tensor is None
+
+    def along(self, tree: Mask, real: Tensor) -> LayerMask:
+        """The same mask for a row of distinct tokens, of which `real` tells the visible keys."""
+        count, padding = real.shape[1], _real_keys(real, real.shape[1], 0)
+        request = replace(self.request, padding=padding, batch=1, queries=count, keys=count)
+        request = replace(request, query_offset=0, key_offset=0, tree=tree)
+        return LayerMask(request, self.dtype, knows_packing=True)
 
     def check_fit(self, query: Tensor, key: Tensor) -> None:
         if self.structure is not None and (query.shape[2], key.shape[2]) != self.shape[2:]:
@@ -126,11 +144,11 @@ class LayerMask:
                 "covers the cached tokens and the new ones."
             )
 
-    def on_device(self, device: torch.device) -> Mask | None:
+    def on_device(self, device: torch.device) -> Mask | Plan | None:
         """The layers of one model may lie on several devices."""
         mask = self.structure
-        if mask is None:
-            return None
+        if not isinstance(mask, Mask):
+            return mask
         return map_arrays(mask, lambda x: x.to(device) if isinstance(x, Tensor) else x)
 
     def packed(self, arguments: dict[str, Any]) -> LayerMask:
@@ -149,7 +167,9 @@ class LayerMask:
             self._packed, self.knows_packing = packed, packed is None
         return self if packed is None else packed
 
-    def as_tensor(self) -> Tensor:
+    def as_tensor(self, *, is_for_model: bool = True) -> Tensor:
+        if is_for_model and self.request.tree is not None:
+            raise UnsharedError("it computes with its mask as an array")
         if self.tensor is None:
             zero = torch.zeros((), dtype=self.dtype, device=self.request.device)
             self.tensor = torch.where(self.request.to_array(), zero, torch.finfo(self.dtype).min)
@@ -173,8 +193,8 @@ class LayerMask:
         parts = index if isinstance(index, tuple) and len(index) == 4 else [None] * 4
         start, request = getattr(parts[2], "start", None), self.request
         if isinstance(start, int) and start <= 0 and all(isinstance(x, slice) for x in parts):
-            whole = slice(None)
-            if parts == (whole, whole, slice(start, None), whole) and self.tensor is None:
+            whole, is_untouched = slice(None), self.tensor is None and not request.is_stated
+            if parts == (whole, whole, slice(start, None), whole) and is_untouched:
                 queries = min(-start or request.queries, request.queries)
                 offset = request.query_offset + request.queries - queries
                 request = replace(request, queries=queries, query_offset=offset)

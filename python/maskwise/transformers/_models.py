@@ -72,17 +72,26 @@ def obstacle_to_packing(
         return "only the first document would follow its learned prompt"
     if implementation(config) != NAME and not is_fused:
         return "it keeps its own attention"
+    if obstacle := obstacle_to_masking(model, arguments, names):
+        return obstacle
+    if "position_ids" not in names and any(x in _POSITION_TABLES for x, _ in _own_layers(model)):
+        return "it takes no position_ids, and numbers the whole row"
+    return None
+
+
+def obstacle_to_masking(
+    model: PreTrainedModel, arguments: Mapping[str, Any], names: Sequence[str]
+) -> str | None:
+    """How its tokens meet in ways that a mask over its self-attention doesn't govern."""
+    config = model.config
     if "decoder_input_ids" in names or any(arguments.get(x) is not None for x in _OTHER_STATES):
         return "its cross-attention would see every document"
-    layers = _own_layers(model)
     if (
         config.model_type in _MIX_NEIGHBOURS
         or not _PLAIN_LAYERS.issuperset(getattr(config, "layer_types", None) or ())
-        or any(isinstance(x, nn.Conv1d) and x.kernel_size[0] > 1 for _, x in layers)
+        or any(isinstance(x, nn.Conv1d) and x.kernel_size[0] > 1 for _, x in _own_layers(model))
     ):
         return "it also mixes tokens outside attention"
-    if "position_ids" not in names and any(name in _POSITION_TABLES for name, _ in layers):
-        return "it takes no position_ids, and numbers the whole row"
     return None
 
 

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from .. import Plan
 from .._masks import Mask, causal, dense, documents, predicate, window
 from ..torch._mode import is_eager
+from ._arrays import to_array
 from ._documents import places_in_documents
+from ._forward import UnsharedError
 from ._internals import MaskFunction, read_mask_function
 
 
@@ -30,6 +33,16 @@ class Request:
     device: torch.device | str
     ids: Tensor | None
     """``[B, queries or more]``, the documents of the call's tokens. The queries are the last."""
+    given: Mask | Plan | None = None
+    """The caller's own mask, which takes the place of all the above."""
+    tree: Mask | None = None
+    """If the tokens are a batch's distinct ones, the function is meant along each path of this."""
+    config: object = None
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether the function alone, on plain indices, would give the wrong pairs."""
+        return self.given is not None or self.tree is not None
 
     def query_positions(self) -> Tensor:
         return torch.arange(self.queries, device=self.device) + self.query_offset
@@ -55,6 +68,9 @@ class Request:
 
     def to_array(self) -> Tensor:
         """``[B, 1, queries, keys]``, evaluated by Transformers on the device."""
+        if self.is_stated and (stated := translate(self)) is not None:
+            shape = (self.batch, self.queries, self.keys)
+            return to_array(stated, shape, self.config).to(self.device)
         shown = masking_utils.sdpa_mask(
             batch_size=self.batch,
             q_length=self.queries,
@@ -74,13 +90,17 @@ class Request:
         return shown if self.padding is None else shown & self.padding[:, None, None, :]
 
 
-def translate(request: Request) -> Mask | None:
+def translate(request: Request) -> Mask | Plan | None:
     """None if every query sees every key.
 
     Windows are aligned at the bottom right of a document, which needs no offset.
     """
+    if request.given is not None:
+        return request.given
     terms = _conjuncts(request.function)
     is_causal = any(form == "causal_mask_function" for form, _, _ in terms)
+    if request.tree is not None and not _is_causal_window(request.function):
+        raise UnsharedError("its attention is not plainly causal, with or without a window")
     ids = request.ids
     for form, held, _ in terms:
         if form == "packed_sequence_mask_function":
@@ -89,6 +109,7 @@ def translate(request: Request) -> Mask | None:
         ids = torch.zeros((1, request.queries), dtype=torch.int64, device=request.device)
 
     mask = None if ids is None else documents(request.query_ids(ids), request.key_ids(ids))
+    mask = mask if request.tree is None else request.tree
     for form, held, function in terms:
         if form not in ("bidirectional_mask_function", "packed_sequence_mask_function"):
             is_aligned = is_causal or request.ends_together
@@ -104,7 +125,7 @@ def translate(request: Request) -> Mask | None:
 
 def plain_causality(request: Request) -> bool | None:
     """SDPA's ``is_causal``, if that says all that the mask does."""
-    if request.ids is not None or request.padding is not None:
+    if request.ids is not None or request.padding is not None or request.is_stated:
         return None
     is_causal = False
     for form, held, _ in _conjuncts(request.function):
@@ -117,6 +138,12 @@ def plain_causality(request: Request) -> bool | None:
             if not (is_window and is_eager() and request.keys <= held[0]):
                 return None
     return is_causal
+
+
+def _is_causal_window(function: MaskFunction) -> bool:
+    """Whether it is causal, with at most a sliding window beside that."""
+    forms = {form for form, _, _ in _conjuncts(function)}
+    return forms - {"sliding_window_overlay"} == {"causal_mask_function"}
 
 
 def _conjuncts(function: MaskFunction) -> list[tuple[str | None, list[Any], MaskFunction]]:

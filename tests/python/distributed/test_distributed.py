@@ -295,6 +295,14 @@ def test_the_example_trains_as_one_process_would(run, monkeypatch, ranks_per_row
         torch.testing.assert_close(gradients, list(wanted), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP"])
+def test_a_model_shares_prefixes_on_each_rank(run, wrapper):
+    answers = run(jobs.share_prefixes_in_parallel, 2, wrapper)
+    assert [saved for _, _, saved in answers] == [32, 0]
+    for found, wanted, _ in answers:
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5)
+
+
 def test_a_lost_rank_fails_the_others(ranks):
     """This comes last, because it ends one of the processes that the tests share."""
     *errors, _ = ranks.run(jobs.lose_a_rank, "stalls", 3)

@@ -32,6 +32,20 @@ def padded_inputs(model):
     return {**inputs, "decoder_input_ids": random_tokens(3, 6, seed=1)}, slice(None)
 
 
+def shared_inputs():
+    """Two prompts in no order, with a prefix inside one, a repeat, a hole and padding at both ends.
+
+    There are more distinct tokens than the tiny models have positions.
+    """
+    ids, mask = random_tokens(8, 24), torch.ones(8, 24, dtype=torch.int64)
+    for row, source, length in ((2, 0, 9), (4, 2, 14), (3, 1, 11), (5, 1, 24), (7, 6, 12)):
+        ids[row, :length] = ids[source, :length]
+    ids[7] = ids[7].roll(2)
+    mask[2, -5:] = mask[4, -2:] = mask[6, -1] = mask[7, :2] = mask[7, -3:] = mask[3, 13:15] = 0
+    mask[1::2, :1] = 0
+    return {"input_ids": ids.masked_fill(mask == 0, 1), "attention_mask": mask}
+
+
 def packed_positions(lengths=DOCUMENTS, first=0):
     return torch.cat([torch.arange(length) for length in lengths])[None] + first
 
@@ -61,15 +75,13 @@ def each_alone(model, tokens, lengths=DOCUMENTS):
 
 def generated_logits(model, **options):
     """Five steps from prompts padded on the left."""
-    mask = padding_mask()[::2]
+    prompts = {"input_ids": random_tokens(2, LENGTH), "attention_mask": padding_mask()[::2]}
     result = model.generate(
-        input_ids=random_tokens(2, LENGTH),
-        attention_mask=mask,
         max_new_tokens=5,
         min_new_tokens=5,
         do_sample=False,
         output_logits=True,
         return_dict_in_generate=True,
-        **options,
+        **prompts | options,
     )
     return torch.stack(result.logits)

@@ -289,3 +289,30 @@ def train_example(group, folder, ranks_per_row):
     first = next(steps)
     gradients = [parameter.grad.clone() for parameter in model.parameters()]
     return [first, *steps], gradients
+
+
+@job
+def share_prefixes_in_parallel(group, wrapper):
+    """The gradients of a wrapped model that shares, and of eager attention on all ranks' rows."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    from maskwise.transformers import share_prefixes, token_counts
+    from tiny_models import random_tokens, tiny_model
+
+    # The second rank has nothing to share, and so takes another route through the same modules.
+    batches = [random_tokens(3, 12, seed=rank) for rank in range(2)]
+    batches[0][:, :8] = batches[0][0, :8]
+    eager, ours = tiny_model("llama"), share_prefixes(tiny_model("llama"))
+    (sum(eager(ids, labels=ids).loss for ids in batches) / 2).backward()
+    if wrapper == "DDP":
+        wrapped = torch.nn.parallel.DistributedDataParallel(ours, process_group=group)
+    else:
+        for module in (*ours.model.layers, ours.model, ours.lm_head, ours):
+            wrapped = fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"))
+    ids = batches[dist.get_rank(group)]
+    for _ in range(2):
+        ours.zero_grad()
+        wrapped(ids, labels=ids).loss.backward()
+    found = [x.grad if wrapper == "DDP" else x.grad.full_tensor() for x in ours.parameters()]
+    return found, [x.grad for x in eager.parameters()], token_counts(ours).saved

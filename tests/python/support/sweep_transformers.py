@@ -3,14 +3,17 @@
 `make sweep` runs it on all of them, or on those in TYPES. It fails if any is wrong.
 """
 
+import inspect
 import sys
 import warnings
 from collections import defaultdict
+from functools import partial
 
 import torch
 import transformers
 
 import model_checks as checks
+from maskwise.transformers import share_prefixes, token_counts
 from tiny_models import (
     kernel_calls,
     loaded_twin,
@@ -21,7 +24,8 @@ from tiny_models import (
 )
 
 EQUAL, REFUSED, WRONG, CRASHED, UNTESTED = "equal", "refused", "WRONG", "CRASHED", "-"
-COLUMNS = ("Attention", "Padded, with gradients", "`generate`", "Packed")
+UNSHARED = "unshared"
+COLUMNS = ("Attention", "Padded, with gradients", "`generate`", "Packed", "Shared prefixes")
 
 
 def sweep(model_type):
@@ -58,7 +62,51 @@ def _sweep_head(model_type, built_by):
             if eager.can_generate()
         ]
         packed = _packed_verdicts(model_type, eager, ours)
-    return kernel.called, padded, _worst(generating), _worst(packed)
+    shared = _shared_verdict(model_type, eager, ours)
+    return kernel.called, padded, _worst(generating), _worst(packed), shared
+
+
+def _shared_verdict(model_type, eager, ours):
+    """Equal only if tokens were saved too. Without a saving, there has to be a notice."""
+    inputs = checks.shared_inputs()
+    real = inputs["attention_mask"].bool()
+    names = inspect.signature(eager.forward).parameters
+    if eager.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    elif "labels" in names and eager.can_generate():
+        counted = real & real.roll(1, 1)  # Eager attention has other states at padding.
+        inputs["labels"] = inputs["input_ids"].masked_fill(~counted, -100)
+    if hasattr(eager.config, "output_router_logits") and not eager.config.is_encoder_decoder:
+        inputs["output_router_logits"] = True
+    prompts = {name: inputs[name][[1, 5, 0, 1]] for name in ("input_ids", "attention_mask")}
+
+    def train(model, **options):
+        output = model(**inputs, **options)
+        states = next(x for x in output.values() if x.ndim == 3)[real]
+        losses = [x for x in output.values() if torch.is_tensor(x) and x.ndim == 0]
+        return [states, *losses, checks.gradients(model, states + sum(losses))]
+
+    @torch.no_grad()
+    def generate(model, cache):
+        return [checks.generated_logits(model, **prompts, cache_implementation=cache)]
+
+    runs = [train]
+    if eager.can_generate():
+        runs += [partial(train, use_cache=False)]
+        runs += [partial(generate, cache=cache) for cache in (None, "static")]
+    verdicts = []
+    for run in runs:
+        with warnings.catch_warnings(record=True) as notices:
+            warnings.simplefilter("always")
+            share_prefixes(ours)
+            verdict = _verdict(model_type, partial(run, eager), partial(run, ours))
+        if verdict == EQUAL and token_counts(ours).saved == 0:
+            is_told = any("can't share prefixes" in str(x.message) for x in notices)
+            verdict = UNSHARED if is_told else WRONG
+            if not is_told:
+                _log(model_type, verdict, AssertionError("Nothing was saved, and nothing said."))
+        verdicts.append(verdict)
+    return _worst(verdicts)
 
 
 def _packed_verdicts(model_type, eager, ours):
@@ -102,7 +150,7 @@ def _verdict(model_type, expect, compute):
 
 
 def _worst(verdicts):
-    return next((x for x in (WRONG, CRASHED, REFUSED, EQUAL) if x in verdicts), UNTESTED)
+    return next((x for x in (WRONG, CRASHED, REFUSED, UNSHARED, EQUAL) if x in verdicts), UNTESTED)
 
 
 def _log(model_type, verdict, error):

@@ -55,7 +55,9 @@ def test_a_family_is_fused_and_right_or_refused_by_version(model_type):
     ],
 )
 def test_an_enabled_model_is_right(model_type, packed):
-    _, padded, generated, found = sweep.sweep(model_type)
+    _, padded, generated, found, shared = sweep.sweep(model_type)
     assert padded == sweep.EQUAL
     assert generated in (sweep.EQUAL, sweep.UNTESTED)
     assert found in ((sweep.EQUAL, sweep.REFUSED) if packed is None else (packed,))
+    assert shared in (sweep.EQUAL, sweep.UNSHARED)
+    assert shared == sweep.EQUAL or model_type not in ("gemma2", "gpt2", "llama")
