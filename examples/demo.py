@@ -1,4 +1,4 @@
-"""Trains distilgpt2 on packed paragraphs with maskwise, beside PyTorch's own attention."""
+"""Trains distilgpt2 on packed paragraphs, and on a shared prompt, beside PyTorch's attention."""
 
 import argparse
 import sys
@@ -50,9 +50,11 @@ def run(text: Path | None, steps: int, row_tokens: int) -> None:
         compare_attention(paragraphs, steps, row_tokens)
     else:
         print(f"Model    {MODEL}", flush=True)
+        from packed_training.sharing import compare_sharing
         from packed_training.training import compare_training
 
         compare_training(folder, paragraphs, steps, row_tokens)
+        compare_sharing(folder, paragraphs, row_tokens)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,29 @@ tokenized = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]
 """,
         "assert trainer.train().training_loss > 0",
     ),
+    "sharing.md": (
+        """
+import os, tempfile, datasets, tokenizers, trl, transformers
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+folder = tempfile.TemporaryDirectory()
+os.chdir(name := folder.name)
+sizes = dict(vocab_size=6, hidden_size=8, num_attention_heads=2, num_hidden_layers=1)
+config = transformers.LlamaConfig(intermediate_size=8, **sizes)
+transformers.LlamaForCausalLM(config).save_pretrained(name)
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip("PBEabc", range(6)))))
+words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+tokenizer = transformers.TokenizersBackend(tokenizer_object=words, pad_token="P", eos_token="E")
+tokenizer.save_pretrained(name)
+question, answers = "a b a", [" b", " c c"]
+pairs = datasets.Dataset.from_list([dict(prompt=question, chosen=" b", rejected=" c c")])
+prompts = pairs.select_columns("prompt")
+texts = prompts.rename_column("prompt", "text")
+options = dict(max_steps=1, use_cpu=True, bf16=False, report_to="none", save_strategy="no")
+def reward(completions, **others):
+    return [float(len(text)) for text in completions]
+""",
+        "assert token_counts(scorer).saved > 0 and token_counts(trainer.model).saved > 0",
+    ),
     "bettertransformer.md": (
         """
 from transformers import BertConfig, BertModel

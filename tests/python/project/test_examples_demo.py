@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -119,8 +120,11 @@ def test_real_model_trains_with_one_plan_a_step(text_file, monkeypatch, capsys):
     assert "3 paragraphs packed" in output
     assert "They are equal" in output
     assert "whole training step" in output
-    assert [dropout for _, dropout in calls] == [0.0] * 6 + [0.1] * 12
-    assert len({plan for plan, _ in calls}) == 3
+    assert "Each token's loss equals SDPA's" in output
+    computed, given = re.search(r"(\d+) of the batch's (\d+) tokens", output).groups()
+    assert int(computed) < int(given) / 3
+    assert [dropout for _, dropout in calls] == [0.0] * 6 + [0.1] * 12 + [0.0] * 12
+    assert len({plan for plan, _ in calls}) == 3 + 2
 
 
 @pytest.mark.usefixtures("_model")

@@ -180,6 +180,28 @@ def _encoder_cases() -> Iterator[Case]:
         yield _encoding(f"{name}-train", summary, model, _TEXTS, targets=(2.2,), trains=True)
 
 
+def _prefix_cases() -> Iterator[Case]:
+    model = _LLAMA | {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 3}
+    model |= {"num_attention_heads": 6}
+    group, pair = (512, [96, 40, 128, 64, 24, 88, 56, 80]), (384, [100, 64])
+    for name, summary, (prompt, completions), trainer in (
+        ("prefix-8", "a training step on a prompt's 8 completions", group, None),
+        ("prefix-2", "a training step on a prompt's 2 completions", pair, None),
+        ("prefix-none", "a training step with nothing to share", (0, [256] * 4), None),
+        ("trl-dpo", "a step of TRL's DPOTrainer", pair, "DPO"),
+        ("trl-grpo", "a step of TRL's GRPOTrainer, with its sampling", group, "GRPO"),
+        ("trl-reward", "a step of TRL's RewardTrainer", pair, "Reward"),
+    ):
+        options = {"model": model, "prompt": prompt, "completions": completions}
+        options |= {"trainer": trainer} if trainer else {}
+        size = f"{prompt * len(completions) + sum(completions):,} tokens"
+        yield Case(name, summary, size, "trl" if trainer else "prefix", options)
+    options = {"model": model, "count": 64, "length": 4096}
+    yield Case(
+        "prefix-search", "finding the prefixes of 64 rows", "262,144 tokens", "trie", options
+    )
+
+
 _JAX_GOALS = {"ours, PyTorch": (1.1, 1.1), "jax.nn": (10, 10)}
 _PARAGRAPHS = [37, 212, 96, 183, 18, 129, 77, 208, 64]
 GROUPS = {
@@ -198,6 +220,7 @@ GROUPS = {
             "train-llama", "a Llama with 2 layers of width 256", _LLAMA, [2 * x for x in _DOCUMENTS]
         ),
     ],
+    "prefixes": list(_prefix_cases()),
     "encoder": list(_encoder_cases()),
     "distributed": [
         _sized("two-ranks", "packed documents on two gloo ranks", "ranks", 32_768),
