@@ -144,6 +144,8 @@ class Forward:
     def _check_mask_is_enough(self) -> None:
         if implementation(self.config) != NAME:
             self._refuse_mask(f"its attention is {implementation(self.config)!r}")
+        if getattr(self.cache, "is_compileable", False):
+            self._refuse_mask("a static cache has keys past the last token")
         for name in ("cu_seq_lens_q", "seq_idx"):
             if self.arguments.get(name) is not None:
                 self._refuse_mask(f"it was also given {name}; join the documents to the mask")

@@ -193,8 +193,11 @@ class LayerMask:
         parts = index if isinstance(index, tuple) and len(index) == 4 else [None] * 4
         start, request = getattr(parts[2], "start", None), self.request
         if isinstance(start, int) and start <= 0 and all(isinstance(x, slice) for x in parts):
-            whole, is_untouched = slice(None), self.tensor is None and not request.is_stated
-            if parts == (whole, whole, slice(start, None), whole) and is_untouched:
+            whole = slice(None)
+            is_tail = parts == (whole, whole, slice(start, None), whole) and self.tensor is None
+            if is_tail and request.is_stated and start == 0:
+                return self
+            if is_tail and not request.is_stated:
                 queries = min(-start or request.queries, request.queries)
                 offset = request.query_offset + request.queries - queries
                 request = replace(request, queries=queries, query_offset=offset)

@@ -240,6 +240,17 @@ def test_generate_reads_each_prompt_once(options):
     assert token_counts(ours).computed == 14 + 10 + 16 * 3
 
 
+@torch.no_grad()
+def test_layers_that_reuse_the_keys_of_earlier_ones():
+    kinds = ["sliding_attention", "full_attention"] * 2
+    eager = tiny_model(
+        "gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds
+    )
+    ours, prompts = sharing_twin(eager), {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
+    assert_close(generated_logits(ours, **prompts), generated_logits(eager, **prompts))
+    assert token_counts(ours).saved == 12
+
+
 def test_the_calls_own_cache_goes_on_in_every_row():
     eager, (inputs, real) = tiny_model("gemma2"), batch()
     mask = torch.nn.functional.pad(real, (0, 1), value=True)

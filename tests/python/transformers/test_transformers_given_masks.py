@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import maskwise as mw
 from maskwise.transformers import _layer_mask, fuse
@@ -86,10 +87,12 @@ def test_where_it_would_not_be_the_whole_truth_it_is_refused(model_type, more, r
         enabled_twin(tiny_model(model_type))(input_ids=IDS, attention_mask=TREE, **more)
 
 
-def test_a_plan_for_another_shape_and_a_model_that_was_switched_back():
+def test_a_plan_for_another_shape_a_static_cache_and_a_model_that_was_switched_back():
     ours = enabled_twin(tiny_model("llama"))
     with pytest.raises(ValueError, match="need a plan for"):
         ours(IDS[:, :5], planned(TREE))
+    with pytest.raises(ValueError, match="static cache"):
+        ours(IDS, TREE, past_key_values=transformers.StaticCache(ours.config, 20))
     ours.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="its attention is 'sdpa'"):
         ours(IDS, TREE)

@@ -23,7 +23,7 @@ from ._layout import Layout
 from ._obstacles import FOR_THE_HEAD, obstacle_in_call, obstacle_in_model
 from ._trie import Trie
 
-_LEAST_SAVING = 0.02  # Of the slots. Gathering the results costs about so much.
+_LEAST_SAVING = 0.02  # Of the slots. Less would not pay for gathering the results.
 _PLAIN_CACHES = (DynamicCache, QuantizedCache, StaticCache)
 
 

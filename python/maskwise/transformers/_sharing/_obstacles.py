@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .._forward import Forward
 from .._internals import has_adapters_by_row
-from .._models import obstacle_to_packing
+from .._models import first_position, obstacle_to_packing
 
 TOKEN_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 # Arrays that a head passes on with all else, and that its backbone never reads.
@@ -32,6 +32,10 @@ def obstacle_in_model(forward: Forward) -> str | None:
     if not any(vars(module).get("is_causal") for module in modules):
         return "none of its layers is marked as causal"
     for module in modules:
+        if hasattr(type(module), "create_position_ids_from_input_ids") and not first_position(
+            model
+        ):
+            return "it numbers its tokens in a way of its own"
         if has_adapters_by_row(module):
             return "its adapters are chosen for each row"
         if module.training and "neftune_noise_alpha" in vars(module):

@@ -9,7 +9,6 @@ from .._internals import is_stock
 from .._models import first_position
 from ._trie import Integers
 
-_SKIP_PADDING = ("idefics", "opt")
 # RoPE alone is no proof: Hunyuan scales its keys after it, and Ministral 3 its queries by position.
 _READ_ONLY_DISTANCES = (
     *("cohere", "cohere2", "deepseek_v3", "gemma", "gemma2", "gemma3_text", "gemma4_text", "glm4"),
@@ -22,7 +21,7 @@ _FIXED_ROTATIONS = frozenset(("default", "linear", "llama3", "proportional", "ya
 def own_positions(model: Any, ids: Integers, real: NDArray[np.bool_]) -> Integers:
     if first := first_position(model):
         return _count(ids != first - 1) + first - 1
-    if model.config.model_type in _SKIP_PADDING:
+    if model.config.model_type == "opt":
         return _count(real) - 1
     return np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
 
