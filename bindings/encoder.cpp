@@ -1,10 +1,13 @@
-// The fused encoder's one function.
+// The fused encoder's function, and the layers that it takes, which are read once for many calls.
 #include "encoder.h"
 
 #include <maskwise/encoder.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "casters.h"
 #include "runtime.h"
@@ -13,48 +16,108 @@ namespace maskwise::python {
 namespace {
 
 using MaybeView = std::optional<ConstView>;
-using LinearFields = std::pair<ConstView, MaybeView>;
-using NormFields = std::tuple<MaybeView, MaybeView, double>;
-using LayerFields = std::tuple<LinearFields, LinearFields, LinearFields, LinearFields, NormFields,
-                               LinearFields, LinearFields, NormFields, int>;
-using RotaryFields = std::tuple<ConstView, ConstView, bool>;
-using InputFields = std::tuple<ConstView, MaybeView, Mask, MaybeView, std::optional<RotaryFields>>;
+using MaybeCount = std::optional<std::int64_t>;
+using LinearFields = std::tuple<ConstView, MaybeView, std::optional<Int8Weight>>;
+using NormFields = std::tuple<MaybeView, MaybeView, double, int, bool>;
+using LayerFields = std::tuple<std::array<std::optional<LinearFields>, 7>,
+                               std::array<std::optional<NormFields>, 6>, int>;
+using RotaryFields = std::tuple<ConstView, ConstView, bool, bool>;
+/// A layer's index, its window and its rotation.
+using StepFields = std::tuple<std::size_t, MaybeCount, MaybeCount, std::optional<RotaryFields>>;
+using InputFields = std::tuple<ConstView, MaybeView, Mask, MaybeView>;
 
-Linear from(const LinearFields& fields) { return {fields.first, fields.second}; }
+Linear from(const LinearFields& fields) {
+  const auto& [weight, bias, int8] = fields;
+  return {weight, bias, int8};
+}
 
 LayerNorm from(const NormFields& fields) {
-  const auto& [weight, bias, epsilon] = fields;
-  return {weight, bias, epsilon};
+  const auto& [weight, bias, epsilon, kind, adds_one] = fields;
+  return {weight, bias, epsilon, static_cast<NormKind>(kind), adds_one};
+}
+
+Rotary from(const RotaryFields& fields) {
+  const auto& [sines, cosines, turns_values, pairs_halves] = fields;
+  return {sines, cosines, turns_values, pairs_halves};
+}
+
+template <class Fields>
+auto maybe(const std::optional<Fields>& fields) {
+  return fields ? std::optional(from(*fields)) : std::nullopt;
 }
 
 EncoderLayer from(const LayerFields& fields) {
-  const auto& [query, key, value, output, first_norm, up, down, second_norm, activation] = fields;
-  return {from(query),  from(key),         from(value),
-          from(output), from(first_norm),  from(up),
-          from(down),   from(second_norm), static_cast<Activation>(activation)};
+  const auto& [linears, norms, activation] = fields;
+  const auto needed = [](const auto& part) { return from(part.value()); };
+  return {.query = needed(linears[0]),
+          .key = needed(linears[1]),
+          .value = needed(linears[2]),
+          .output = needed(linears[3]),
+          .attention_norm = needed(norms[0]),
+          .up = needed(linears[4]),
+          .down = needed(linears[5]),
+          .feed_forward_norm = needed(norms[1]),
+          .activation = static_cast<Activation>(activation),
+          .gate = maybe(linears[6]),
+          .query_norm = maybe(norms[2]),
+          .key_norm = maybe(norms[3]),
+          .output_norm = maybe(norms[4]),
+          .down_norm = maybe(norms[5])};
 }
 
-EncoderInputs from(const InputFields& fields) {
-  const auto& [hidden, real, mask, bias, rotary] = fields;
-  EncoderInputs inputs{hidden, real, mask, bias};
-  if (rotary) inputs.rotary = {std::get<0>(*rotary), std::get<1>(*rotary), std::get<2>(*rotary)};
-  return inputs;
-}
+struct Layers {
+  Layers(const std::vector<LayerFields>& fields, std::int64_t heads, std::int64_t key_heads,
+         std::optional<double> scale, bool norms_first)
+      : options{.heads = heads,
+                .norm_order = norms_first ? NormOrder::kPre : NormOrder::kPost,
+                .key_heads = key_heads,
+                .scale = scale} {
+    for (const LayerFields& layer : fields) all.push_back(from(layer));
+  }
 
-void encode_fields(const std::vector<LayerFields>& fields, const InputFields& inputs,
-                   std::int64_t heads, bool norms_first, Threads threads,
-                   const std::vector<View>& outputs) {
+  bool resemble_their_weights() const {
+    const auto resembles = [](const Linear& x) { return !x.int8 || x.int8->resembles(x.weight); };
+    return std::ranges::all_of(all, [&](const EncoderLayer& x) {
+      return resembles(x.query) && resembles(x.key) && resembles(x.value) && resembles(x.output) &&
+             resembles(x.up) && resembles(x.down) && (!x.gate || resembles(*x.gate));
+    });
+  }
+
+  std::vector<EncoderLayer> all;
+  EncoderOptions options;
+};
+
+void encode_steps(const Layers& given, const std::vector<StepFields>& steps,
+                  const InputFields& inputs, Threads threads, const std::vector<View>& outputs) {
   std::vector<EncoderLayer> layers;
-  layers.reserve(fields.size());
-  for (const LayerFields& layer : fields) layers.push_back(from(layer));
-  const NormOrder order = norms_first ? NormOrder::kPre : NormOrder::kPost;
+  layers.reserve(steps.size());
+  for (const auto& [index, left, right, rotary] : steps) {
+    EncoderLayer& layer = layers.emplace_back(given.all.at(index));
+    layer.left = left;
+    layer.right = right;
+    layer.rotary = maybe(rotary);
+  }
   with_runtime(threads, [&](const Runtime& runtime) {
-    encode(layers, from(inputs), {heads, order, runtime}, outputs);
+    const auto& [hidden, real, mask, bias] = inputs;
+    EncoderOptions options = given.options;
+    options.runtime = runtime;
+    encode(layers, {hidden, real, mask, bias}, options, outputs);
   });
+}
+
+Int8Weight quantize(const ConstView& weight, Threads threads) {
+  return with_runtime(threads, [&](const Runtime& runtime) { return Int8Weight(weight, runtime); });
 }
 
 }  // namespace
 
-void bind_encoder(nanobind::module_& module) { module.def("encode", &encode_fields); }
+void bind_encoder(nanobind::module_& module) {
+  nanobind::class_<Int8Weight>(module, "Int8Weight").def("resembles", &Int8Weight::resembles);
+  nanobind::class_<Layers>(module, "Layers")
+      .def(nanobind::init<std::vector<LayerFields>, std::int64_t, std::int64_t,
+                          std::optional<double>, bool>())
+      .def("resemble_their_weights", &Layers::resemble_their_weights);
+  module.def("quantize", &quantize).def("encode", &encode_steps);
+}
 
 }  // namespace maskwise::python

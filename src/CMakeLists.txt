@@ -16,9 +16,11 @@ add_library(
   cpu/encoder.cpp
   cpu/explain.cpp
   cpu/forward.cpp
+  cpu/int8.cpp
   cpu/run_finder.cpp
   cpu/schedule.cpp
   encoder/check.cpp
+  encoder/chunk.cpp
   encoder/encoder.cpp
   encoder/self_attention.cpp
   encoder/tokens.cpp
@@ -77,6 +79,7 @@ elseif(MSVC)
   string(TOLOWER "${CMAKE_CXX_COMPILER_ARCHITECTURE_ID}" processor)
 endif()
 
+set(takes_flags $<NOT:$<CXX_COMPILER_ID:MSVC>>)
 # GCC 12 would vectorise the loops around these vectors once more, slowly, and with loads that
 # reach past the last row.
 add_kernels(scalar kernels.cpp SCALAR $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-vectorize>)
@@ -94,17 +97,19 @@ if(processor MATCHES "^(x86_64|amd64|x64)$")
   endif()
   add_kernels(avx2 kernels.cpp AVX2 ${avx2_flags})
   add_kernels(avx512 kernels.cpp AVX512 ${avx512_flags})
+  add_kernels(avx2_dots int8_kernels.cpp AVX2 ${avx2_flags} $<${takes_flags}:-mavxvnni>)
+  add_kernels(avx512_dots int8_kernels.cpp AVX512 ${avx512_flags} $<${takes_flags}:-mavx512vnni>)
   set(vector_kernels ${kernels})
   set(vector_sets MASKWISE_X86_KERNELS)
   # Clang 16 can crash on vectors of bfloat16, and no Intel Mac has their instructions.
   if(NOT APPLE AND NOT (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 17))
-    add_kernels(bf16 bf16_kernels.cpp AVX512 ${avx512_flags}
-                $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-mavx512bf16>)
+    add_kernels(bf16 bf16_kernels.cpp AVX512 ${avx512_flags} $<${takes_flags}:-mavx512bf16>)
     set(bf16_sets MASKWISE_BF16_KERNELS)
   endif()
 else()
   if(processor MATCHES "^(aarch64|arm64)$")
     add_kernels(neon kernels.cpp NEON)
+    add_kernels(neon_dots int8_kernels.cpp NEON $<${takes_flags}:-march=armv8.2-a+dotprod>)
     set(vector_sets MASKWISE_ARM_KERNELS)
   endif()
   set(vector_kernels ${kernels})

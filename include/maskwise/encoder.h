@@ -7,23 +7,53 @@
 #include <maskwise/view.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 
 namespace maskwise {
 
 // Weights and hidden states are float32, bfloat16 or float16, in any mixture and with any strides.
-// Weights need not be aligned. All arithmetic is in float32.
+// Weights need not be aligned. Sums are in float32.
+
+namespace detail::cpu {
+struct Int8Matrix;
+}
+
+/// A linear layer's weight in a quarter of float32's memory, for every instruction set. It owns its
+/// data, which copies share.
+class Int8Weight {
+ public:
+  /// `weight` has at most 131,072 inputs.
+  explicit Int8Weight(const ConstView& weight, const Runtime& runtime = {});
+
+  /// Whether the weight has the shape that was copied, and at a few places the values too.
+  bool resembles(const ConstView& weight) const;
+
+  const detail::cpu::Int8Matrix& data() const { return *data_; }
+
+ private:
+  std::shared_ptr<const detail::cpu::Int8Matrix> data_;
+};
 
 struct Linear {
-  ConstView weight;                 ///< [outputs, inputs]
-  std::optional<ConstView> bias{};  ///< [outputs]
+  ConstView weight;                  ///< [outputs, inputs]
+  std::optional<ConstView> bias{};   ///< [outputs]
+  std::optional<Int8Weight> int8{};  ///< Is read in place of `weight`. All have one, or none.
+};
+
+enum class NormKind : std::uint8_t {
+  kStandard,  ///< Takes the mean away, and divides by the standard deviation.
+  kRms,       ///< Divides by the root of the mean square.
+  kNone,      ///< Only the weight and the bias act.
 };
 
 struct LayerNorm {
   std::optional<ConstView> weight{};  ///< [width]
   std::optional<ConstView> bias{};    ///< [width]
   double epsilon = 1e-5;
+  NormKind kind = NormKind::kStandard;
+  bool adds_one = false;  ///< To the weight.
 };
 
 enum class Activation : std::uint8_t {
@@ -32,6 +62,14 @@ enum class Activation : std::uint8_t {
   kQuickGelu,  ///< x sigmoid(1.702 x)
   kSilu,       ///< x sigmoid(x)
   kRelu,
+};
+
+/// Turns the features of a head's queries and keys in pairs.
+struct Rotary {
+  ConstView sines;    ///< [L, head size / 2], or [B, L, head size / 2]
+  ConstView cosines;  ///< The same.
+  bool turns_values = false;
+  bool pairs_halves = false;  ///< A feature's partner is half a head away, and not its neighbour.
 };
 
 /// Attention, and then `down(activation(up(x)))`. Each has a residual connection and a norm.
@@ -45,18 +83,22 @@ struct EncoderLayer {
   Linear down;
   LayerNorm feed_forward_norm;
   Activation activation = Activation::kGelu;
+  std::optional<Linear> gate{};  ///< Its outputs multiply the activation's.
+  /// Over each head's features, before they are turned.
+  std::optional<LayerNorm> query_norm{};
+  std::optional<LayerNorm> key_norm{};
+  /// Over the results of `output` and of `down`, before those are added to the states.
+  std::optional<LayerNorm> output_norm{};
+  std::optional<LayerNorm> down_norm{};
+  /// How many real tokens before and after itself a token sees. Missing is all.
+  std::optional<std::int64_t> left{};
+  std::optional<std::int64_t> right{};
+  std::optional<Rotary> rotary{};  ///< In place of the inputs'.
 };
 
 enum class NormOrder : std::uint8_t {
   kPost,  ///< norm(x + f(x)), as in BERT.
   kPre,   ///< x + f(norm(x)), as in ViT.
-};
-
-/// Turns each pair of neighbouring features of a head's queries and keys.
-struct Rotary {
-  ConstView sines;    ///< [L, head size / 2]
-  ConstView cosines;  ///< The same.
-  bool turns_values = false;
 };
 
 struct EncoderInputs {
@@ -71,6 +113,8 @@ struct EncoderOptions {
   std::int64_t heads = 1;
   NormOrder norm_order = NormOrder::kPost;
   Runtime runtime{};
+  std::optional<std::int64_t> key_heads{};  ///< They divide `heads`, and are as many if missing.
+  std::optional<double> scale{};            ///< 1 / sqrt(head size) if missing.
 };
 
 /// Writes the results of the last `outputs.size()` layers, each [B, L, width] with zeros at

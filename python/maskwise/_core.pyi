@@ -15,10 +15,25 @@ _Inputs: TypeAlias = tuple[Descriptor, Descriptor, Descriptor, _Maybe, _Maybe]  
 _Processor: TypeAlias = Threads | Gpu
 _Node: TypeAlias = tuple[str, tuple[int, ...], int]
 _Picture: TypeAlias = tuple[int, int, NDArray[np.uint8], NDArray[np.uint8]]
-_Linear: TypeAlias = tuple[Descriptor, _Maybe]
-_Norm: TypeAlias = tuple[_Maybe, _Maybe, float]
-_Layer: TypeAlias = tuple[_Linear, _Linear, _Linear, _Linear, _Norm, _Linear, _Linear, _Norm, int]
-_Rotary: TypeAlias = tuple[Descriptor, Descriptor, bool]
+_Linear: TypeAlias = tuple[Descriptor, _Maybe, Int8Weight | None]
+_Norm: TypeAlias = tuple[_Maybe, _Maybe, float, int, bool]
+_Layer: TypeAlias = tuple[Sequence[_Linear | None], Sequence[_Norm | None], int]
+_Rotary: TypeAlias = tuple[Descriptor, Descriptor, bool, bool]
+
+class Int8Weight:
+    def resembles(self, weight: Descriptor, /) -> bool: ...
+
+class Layers:
+    def __init__(
+        self,
+        layers: list[_Layer],
+        heads: int,
+        key_heads: int,
+        scale: float | None,
+        norms_first: bool,
+        /,
+    ) -> None: ...
+    def resemble_their_weights(self) -> bool: ...
 
 class Mask: ...
 
@@ -63,11 +78,11 @@ def backward(
 def explain(
     inputs: _Inputs, mask: Mask | Plan, options: Options, processor: _Processor, /
 ) -> tuple[str, float, float, str, Shape, list[_Picture]]: ...
+def quantize(weight: Descriptor, threads: Threads, /) -> Int8Weight: ...
 def encode(
-    layers: list[_Layer],
-    hidden_real_mask_bias_rotary: tuple[Descriptor, _Maybe, Mask, _Maybe, _Rotary | None],
-    heads: int,
-    norms_first: bool,
+    layers: Layers,
+    index_left_right_rotary: Sequence[tuple[int, int | None, int | None, _Rotary | None]],
+    hidden_real_mask_bias: tuple[Descriptor, _Maybe, Mask, _Maybe],
     threads: Threads,
     outputs: list[Descriptor],
     /,

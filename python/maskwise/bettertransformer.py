@@ -3,13 +3,14 @@
 import copy
 from typing import TypeVar
 
-from .transformers import enable, fuse, unfuse  # First, as it says what to install.
+from .transformers import enable, unfuse  # First, as it says what to install.
 
 # isort: split
 from torch import nn
 from transformers import PreTrainedConfig
 
-from .transformers._fused._switch import describe_model, encoders_in
+from .transformers._fused._families import Family
+from .transformers._fused._switch import describe_model, encoders_in, fuse_encoders
 from .transformers._internals import implementation, set_implementation
 
 __all__ = ["BetterTransformer"]
@@ -39,17 +40,15 @@ class BetterTransformer:
         Raises:
             ValueError: For a model that BetterTransformer didn't know. It is left as it was.
         """
-        has_encoder = bool(encoders_in(model, "transform"))
         swaps_attention = any(config.model_type in _ATTENTION_ONLY for config in _configs(model))
-        if not (has_encoder or swaps_attention):
+        if not (_encoders(model) or swaps_attention):
             raise ValueError(
                 f"transform: {describe_model(model)} is none of the models that BetterTransformer "
                 "changed. For faster attention in any model, use maskwise.transformers.enable."
             )
         if keep_original_model:
             model = copy.deepcopy(model)
-        if has_encoder:
-            fuse(model)
+        fuse_encoders(model, _encoders(model))
         if swaps_attention:
             before = [(config, implementation(config)) for config in _configs(model)]
             vars(enable(model)).setdefault(_BEFORE, before)
@@ -61,6 +60,12 @@ class BetterTransformer:
         for config, name in vars(unfuse(model)).pop(_BEFORE, ()):
             set_implementation(config, name)
         return model
+
+
+def _encoders(model: nn.Module) -> list[tuple[nn.Module, Family]]:
+    """In T5, BetterTransformer changed only the attention."""
+    found = encoders_in(model, "transform")
+    return [(encoder, family) for encoder, family in found if family.positions != "own bias"]
 
 
 def _configs(model: nn.Module) -> list[PreTrainedConfig]:

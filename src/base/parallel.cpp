@@ -141,4 +141,11 @@ Runtime sized_for(const Runtime& runtime, double nanoseconds) {
   return sized;
 }
 
+Runtime on_one_thread(const Runtime& runtime) {
+  Runtime alone = runtime;
+  alone.threads = 1;
+  alone.poll = nullptr;
+  return alone;
+}
+
 }  // namespace maskwise::detail

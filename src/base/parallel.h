@@ -55,4 +55,7 @@ class Ticker {
 /// The runtime with only as many threads as `nanoseconds` of work can keep usefully busy.
 Runtime sized_for(const Runtime& runtime, double nanoseconds);
 
+/// The runtime for calls that a task makes.
+Runtime on_one_thread(const Runtime& runtime);
+
 }  // namespace maskwise::detail

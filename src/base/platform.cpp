@@ -8,11 +8,16 @@
 
 #ifdef _WIN32
 #include <process.h>
+#ifdef _M_ARM64
+#define NOMINMAX
+#include <windows.h>
+#endif
 #else
 #include <sched.h>
 #include <unistd.h>
 #endif
 #ifdef __linux__
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #endif
 
@@ -92,9 +97,10 @@ bool has_bfloat16_dots() {
 }
 
 bool may_use_tiles() {
-  constexpr std::uint32_t kAmxBf16AndTile = (1U << 22U) | (1U << 24U);
+  constexpr std::uint32_t kAmxBf16TileInt8 = (1U << 22U) | (1U << 24U) | (1U << 25U);
   constexpr std::uint32_t kTileState = (1U << 17U) | (1U << 18U);
-  if (!has_bfloat16_dots() || !has(cpuid(7)[3], kAmxBf16AndTile) || !has(saved_state(), kTileState))
+  if (!has_bfloat16_dots() || !has(cpuid(7)[3], kAmxBf16TileInt8) ||
+      !has(saved_state(), kTileState))
     return false;
 #ifdef __linux__
   // Linux saves the tiles only for a process that has asked.
@@ -123,6 +129,12 @@ bool cpu_prefers(InstructionSet set) {
   return cpu_supports(set) && (set != InstructionSet::kAvx512Bf16 || kIsAmd);
 }
 
+bool cpu_has_byte_dots(InstructionSet set) {
+  static const bool kHasWide = has(cpuid(7)[2], 1U << 11U);
+  static const bool kHasNarrow = cpuid(7)[0] >= 1 && has(cpuid(7, 1)[0], 1U << 4U);
+  return set == InstructionSet::kAvx512 ? kHasWide : kHasNarrow;
+}
+
 FlushDenormals::FlushDenormals() : saved_(_mm_getcsr()) {
   constexpr unsigned kResultsAndOperands = 0x8040;
   _mm_setcsr(saved_ | kResultsAndOperands);
@@ -135,6 +147,18 @@ FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
 // Every 64-bit Arm processor has NEON, and no other is given those kernels.
 bool cpu_supports(InstructionSet set) { return set <= InstructionSet::kNeon; }
 bool cpu_prefers(InstructionSet set) { return cpu_supports(set); }
+
+bool cpu_has_byte_dots(InstructionSet /*set*/) {
+#ifdef __ARM_FEATURE_DOTPROD
+  return true;
+#elif defined(__linux__) && defined(__aarch64__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(_M_ARM64)
+  return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) != 0;
+#else
+  return false;
+#endif
+}
 
 FlushDenormals::FlushDenormals() = default;
 FlushDenormals::~FlushDenormals() = default;

@@ -15,6 +15,8 @@ bool cpu_supports(InstructionSet set);
 
 /// Whether it also runs the set faster than the one before.
 bool cpu_prefers(InstructionSet set);
+/// Whether it has the instruction that multiplies and sums bytes, for a set that it supports.
+bool cpu_has_byte_dots(InstructionSet set);
 
 /// While it lives, this thread treats denormal numbers as zero. Softmax makes many, and x86
 /// processors take up to a hundred times longer over each.

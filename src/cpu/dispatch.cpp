@@ -54,6 +54,23 @@ const Kernels& kernels_for(InstructionSet set) {
 
 const Bf16Kernels* bf16_kernels_for(InstructionSet set) { return find_bf16_kernels(set); }
 
+std::vector<const Int8Unit*> int8_units(InstructionSet set) {
+  std::vector<const Int8Unit*> units{&kernels_for(set).bytes};
+  [[maybe_unused]] const auto offer = [&](const Int8Unit& dots) {
+    if (dots.set == units[0]->set && cpu_has_byte_dots(dots.set)) units.push_back(&dots);
+  };
+#ifdef MASKWISE_X86_KERNELS
+  offer(avx2::kByteDots);
+  offer(avx512::kByteDots);
+#elif defined(MASKWISE_ARM_KERNELS)
+  offer(neon::kByteDots);
+#endif
+#ifdef MASKWISE_BF16_KERNELS
+  if (set == InstructionSet::kAmx) units.push_back(&kByteTiles);
+#endif
+  return units;
+}
+
 const Passes& passes_for(const Problem& problem, InstructionSet set) {
   // Pairing the keys pays once each serves this many rows, and pairing a row this many keys.
   constexpr Index kLeast = 32;

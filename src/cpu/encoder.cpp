@@ -14,6 +14,7 @@ namespace {
 
 // Rough costs, which only decide how many threads are worth waking.
 constexpr double kNanosecondsPerState = 0.2;
+constexpr double kNanosecondsToQuantize = 1;
 constexpr double kNanosecondsPerMultiplyAdd = 0.01;
 
 const EncoderKernels& kernels_of(const Runtime& runtime) {
@@ -31,9 +32,9 @@ void for_each_panel(const TokenLanes& states, const Runtime& runtime, const Step
                });
 }
 
-/// Equal pieces of at most kLinearDepth inputs, in whole cache lines.
-Index piece_depth(Index inputs) {
-  return round_up(divide_up(inputs, divide_up(inputs, kLinearDepth)), 32);
+/// Equal pieces of at most the kernels' depth, in whole cache lines.
+Index piece_depth(Index inputs, const EncoderKernels& kernels) {
+  return round_up(divide_up(inputs, divide_up(inputs, kernels.depth)), 32);
 }
 
 /// The tasks have all of their projection's inputs. Each takes a share of the work that is left, so
@@ -42,8 +43,8 @@ std::vector<LinearPart> make_tasks(std::span<const Projection> projections, Inde
                                    const EncoderKernels& kernels, Index threads) {
   const TokenLanes& input = projections[0].input;
   const Index inputs = projections[0].weights->inputs();
-  const Index panel_bytes =
-      kernels.panel_tokens * piece_depth(inputs) * Index{sizeof(float)} * input.features / inputs;
+  const Index panel_bytes = kernels.panel_tokens * piece_depth(inputs, kernels) *
+                            Index{sizeof(float)} * input.features / inputs;
   const Index panels = divide_up(input.tokens, kernels.panel_tokens);
   const Index blocks = divide_up(panels, std::max<Index>(kernels.block_bytes / panel_bytes, 1));
   const auto start_of = [&](Index block) {
@@ -74,11 +75,12 @@ std::vector<LinearPart> make_tasks(std::span<const Projection> projections, Inde
 /// Goes through a task's outputs once for each piece of its inputs, and then takes another task.
 class SharedTasks final : public LinearParts {
  public:
-  SharedTasks(std::span<const LinearPart> tasks, std::atomic<Index>& taken, Index tile_outputs)
+  SharedTasks(std::span<const LinearPart> tasks, std::atomic<Index>& taken,
+              const EncoderKernels& kernels)
       : tasks_(tasks),
         taken_(taken),
-        tile_outputs_(tile_outputs),
-        depth_(piece_depth(tasks[0].inputs.end)) {}
+        tile_outputs_(kernels.tile_outputs),
+        depth_(piece_depth(tasks[0].inputs.end, kernels)) {}
 
   LinearPart next() override {
     if (output_ == task_.outputs.end) {
@@ -120,7 +122,7 @@ void project_with(const EncoderKernels& kernels, std::span<const Projection> pro
   std::atomic<Index> taken = 0;
   parallel_for(sized, std::min<Index>(sized.threads, std::ssize(tasks)), [&](Index) {
     const FlushDenormals flush;
-    SharedTasks parts(tasks, taken, kernels.tile_outputs);
+    SharedTasks parts(tasks, taken, kernels);
     kernels.project(parts);
   });
 }
@@ -137,10 +139,45 @@ void write_tokens(const TokenLanes& from, const TokenRows& to, const Runtime& ru
   });
 }
 
-void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to,
+void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to, bool adds,
                const Runtime& runtime) {
-  for_each_panel(from, runtime,
-                 [&](Range tokens) { kernels_of(runtime).normalize(norm, from, to, tokens); });
+  for_each_panel(from, runtime, [&](Range tokens) {
+    kernels_of(runtime).normalize(norm, from, to, adds, tokens);
+  });
+}
+
+void multiply(const TokenLanes& by, const TokenLanes& states, const Runtime& runtime) {
+  for_each_panel(by, runtime,
+                 [&](Range tokens) { kernels_of(runtime).multiply(by, states, tokens); });
+}
+
+void turn(const Angles& angles, const TokenLanes& heads, const Runtime& runtime) {
+  for_each_panel(heads, runtime,
+                 [&](Range tokens) { kernels_of(runtime).turn(angles, heads, tokens); });
+}
+
+void project(std::span<const Projection> projections, const Int8Unit& unit,
+             const Runtime& runtime) {
+  EncoderKernels kernels = kernels_of(runtime);
+  const TokenLanes& states = projections[0].input;
+  const Index strips = divide_up(states.tokens, kLineWords);
+  const Index words = words_for(states.features);
+  Scratch scratch;
+  const Int8Tokens rounded{scratch.take<std::uint32_t>(strips * kLineWords * words),
+                           scratch.take<float>(strips * kLineWords), words};
+  const auto count = static_cast<double>(states.tokens * states.features);
+  parallel_for(sized_for(runtime, count * kNanosecondsToQuantize), strips, [&](Index strip) {
+    const FlushDenormals flush;
+    kernels.quantize(states, rounded, unit.is_unsigned, strip * kLineWords);
+  });
+  std::vector<Projection> copies(projections.begin(), projections.end());
+  for (Projection& projection : copies) projection.rounded = rounded;
+  kernels.panel_tokens = kWidestPanel;
+  kernels.tile_outputs = kCopiedOutputs;
+  kernels.depth = kMostInt8Inputs;
+  kernels.block_bytes *= sizeof(float);
+  kernels.project = unit.project;
+  project_with(kernels, copies, runtime);
 }
 
 void project(std::span<const Projection> projections, bool may_be_rounded, const Runtime& runtime) {

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/tensor.h"
+#include "cpu/int8.h"
 
 namespace maskwise::detail::cpu {
 
@@ -46,11 +47,22 @@ struct Norm {
   Row weight;  // Either may have null data.
   Row bias;
   double epsilon;
+  NormKind kind;
+  bool adds_one;
+  Index size;  // Each run of so many features is normalised by itself.
+};
+
+/// The tables have a feature for each pair of a head.
+struct Angles {
+  TokenLanes sines;
+  TokenLanes cosines;
+  bool pairs_halves;
 };
 
 struct Weights {
   Tensor matrix;  // [1, 1, outputs, inputs]
   Row bias;       // May have null data.
+  const Int8Matrix* int8 = nullptr;
 
   Index outputs() const { return matrix.shape[2]; }
   Index inputs() const { return matrix.shape[3]; }
@@ -63,7 +75,8 @@ struct Projection {
   TokenLanes output;
   bool adds = false;
   std::optional<Activation> activation{};
-  TokenRows copy{};  // If it has offsets, the output also goes here, as dense floats.
+  TokenRows copy{};      // If it has offsets, the output also goes here. Its rows are dense.
+  Int8Tokens rounded{};  // The input, for int8 weights.
 };
 
 /// Some outputs of a projection for some tokens, over some of its inputs.
@@ -84,7 +97,7 @@ class LinearParts {
 };
 
 /// Rows are copied out in groups of this many outputs, which all tiles and vectors divide.
-inline constexpr Index kCopiedOutputs = 48;
+inline constexpr Index kCopiedOutputs = Int8Matrix::kGroupRows;
 
 /// The inputs that a sum takes in one go. The tile's weights stay in the L1 cache meanwhile.
 inline constexpr Index kLinearDepth = 1024;
@@ -93,10 +106,16 @@ inline constexpr Index kLinearDepth = 1024;
 struct EncoderKernels {
   Index panel_tokens;
   Index tile_outputs;
+  Index depth;
   Index block_bytes;  // Of states, that stay in the L2 cache while weights stream past.
   void (*read)(const TokenRows& from, const TokenLanes& to, Range tokens);
   void (*write)(const TokenLanes& from, const TokenRows& to, Range tokens, Range features);
-  void (*normalize)(const Norm&, const TokenLanes& from, const TokenLanes& to, Range tokens);
+  void (*normalize)(const Norm&, const TokenLanes& from, const TokenLanes& to, bool adds,
+                    Range tokens);
+  void (*multiply)(const TokenLanes& by, const TokenLanes& states, Range tokens);
+  void (*turn)(const Angles&, const TokenLanes& heads, Range tokens);
+  /// Takes the strip that begins at that token.
+  void (*quantize)(const TokenLanes& from, const Int8Tokens& to, bool is_unsigned, Index token);
   void (*project)(LinearParts&);
 };
 
@@ -105,10 +124,14 @@ struct EncoderKernels {
 void read_tokens(const TokenRows& from, const TokenLanes& to, const Runtime& runtime);
 void write_tokens(const TokenLanes& from, const TokenRows& to, const Runtime& runtime);
 /// `to` may be `from`.
-void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to,
+void normalize(const Norm& norm, const TokenLanes& from, const TokenLanes& to, bool adds,
                const Runtime& runtime);
+void multiply(const TokenLanes& by, const TokenLanes& states, const Runtime& runtime);
+void turn(const Angles& angles, const TokenLanes& heads, const Runtime& runtime);
 /// The projections share one input. If it `may_be_rounded` to bfloat16, it can be multiplied with
 /// weights of that type as they are.
 void project(std::span<const Projection> projections, bool may_be_rounded, const Runtime& runtime);
+/// The same for int8 weights, on a unit of the runtime's instruction set.
+void project(std::span<const Projection> projections, const Int8Unit& unit, const Runtime& runtime);
 
 }  // namespace maskwise::detail::cpu

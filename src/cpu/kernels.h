@@ -70,6 +70,7 @@ struct Kernels {
   Passes for_double;
   Scanner scanner;
   EncoderKernels encoder;
+  Int8Unit bytes;
   /// Does `rounds` rounds of independent multiply-adds, and returns their FLOP.
   double (*spin_fma)(Index rounds);
 };
@@ -92,17 +93,21 @@ const Passes& passes_for(const Problem& problem, InstructionSet set);
 
 extern const Bf16Kernels kDotKernels;
 extern const Bf16Kernels kTileKernels;
+extern const Int8Unit kByteTiles;
 namespace scalar {
 extern const Kernels kKernels;
 }
 namespace neon {
 extern const Kernels kKernels;
-}
+extern const Int8Unit kByteDots;
+}  // namespace neon
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const Int8Unit kByteDots;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const Int8Unit kByteDots;
+}  // namespace avx512
 
 }  // namespace maskwise::detail::cpu

@@ -59,45 +59,126 @@ Index outputs_of(const Linear& linear, const Name& name) {
   return linear.weight.shape[0];
 }
 
-Layer check_layer(const EncoderLayer& layer, Index index, Index width, Index attention_width) {
-  const auto vector = [&](const std::optional<ConstView>& array, Index size, const char* member,
-                          const char* part) {
-    return array ? check_floats(*array, {size}, {"layers", index, member, part}).row(0, 0, 0)
-                 : Row{};
-  };
-  const auto linear = [&](const Linear& given, Index outputs, Index inputs, const char* member) {
-    return cpu::Weights{
-        check_floats(given.weight, {outputs, inputs}, {"layers", index, member, ".weight"}),
-        vector(given.bias, outputs, member, ".bias")};
-  };
-  const auto norm = [&](const LayerNorm& given, const char* member) {
-    if (!std::isfinite(given.epsilon) || given.epsilon < 0) {
-      fail("encode: ", Name{"layers", index, member, ".epsilon"}, " is ", given.epsilon,
-           "; expected a finite number, 0 or more.");
+void check_rotary(const Rotary& rotary, const ConstView& hidden, Index head_size, Name name) {
+  if (head_size % 2 != 0)
+    fail("encode: the head size is ", head_size, "; rotary needs an even one.");
+  for (const ConstView* table : {&rotary.sines, &rotary.cosines}) {
+    name.part = table == &rotary.sines ? ".sines" : ".cosines";
+    if (table->rank == 3) {
+      check_floats(*table, {hidden.shape[0], hidden.shape[1], head_size / 2}, name);
+    } else {
+      check_floats(*table, {hidden.shape[1], head_size / 2}, name);
     }
-    return cpu::Norm{vector(given.weight, width, member, ".weight"),
-                     vector(given.bias, width, member, ".bias"), given.epsilon};
-  };
-  if (layer.activation > Activation::kRelu) {
-    fail("encode: ", Name{"layers", index, ".activation"}, " is not an Activation.");
+    check_view(*table, "rotary");
   }
-  const Index inner = outputs_of(layer.up, {"layers", index, ".up.weight"});
-  return {linear(layer.query, attention_width, width, ".query"),
-          linear(layer.key, attention_width, width, ".key"),
-          linear(layer.value, attention_width, width, ".value"),
-          linear(layer.output, width, attention_width, ".output"),
-          norm(layer.attention_norm, ".attention_norm"),
-          linear(layer.up, inner, width, ".up"),
-          linear(layer.down, width, inner, ".down"),
-          norm(layer.feed_forward_norm, ".feed_forward_norm"),
-          layer.activation};
 }
 
-void check_attention(const EncoderInputs& inputs, Index heads, Index attention_width) {
+class LayerChecker {
+ public:
+  LayerChecker(const EncoderLayer& first, const EncoderInputs& inputs,
+               const EncoderOptions& options)
+      : inputs_(inputs),
+        is_int8_(first.query.int8.has_value()),
+        width_(inputs.hidden.shape[2]),
+        query_width_(first.query.weight.shape[0]),
+        head_size_(query_width_ / options.heads),
+        key_width_(head_size_ * options.key_heads.value_or(options.heads)) {
+    if (inputs.rotary) check_rotary(*inputs.rotary, inputs.hidden, head_size_, {"rotary"});
+  }
+
+  Layer next(const EncoderLayer& layer) {
+    ++index_;
+    if (layer.activation > Activation::kRelu) {
+      fail("encode: ", name(".activation"), " is not an Activation.");
+    }
+    if (std::min(layer.left.value_or(0), layer.right.value_or(0)) < 0) {
+      fail("encode: ", name(""), " has a negative left or right; expected 0 or more, or none.");
+    }
+    if (layer.rotary) check_rotary(*layer.rotary, inputs_.hidden, head_size_, name(".rotary"));
+    const std::optional<Rotary>& rotary = layer.rotary ? layer.rotary : inputs_.rotary;
+    const Index inner = outputs_of(layer.up, name(".up.weight"));
+    return {linear(layer.query, query_width_, width_, ".query"),
+            linear(layer.key, key_width_, width_, ".key"),
+            linear(layer.value, key_width_, width_, ".value"),
+            linear(layer.output, width_, query_width_, ".output"),
+            norm(layer.attention_norm, width_, ".attention_norm"),
+            linear(layer.up, inner, width_, ".up"),
+            linear(layer.down, width_, inner, ".down"),
+            norm(layer.feed_forward_norm, width_, ".feed_forward_norm"),
+            layer.activation,
+            layer.gate ? std::optional(linear(*layer.gate, inner, width_, ".gate")) : std::nullopt,
+            norm(layer.query_norm, head_size_, ".query_norm"),
+            norm(layer.key_norm, head_size_, ".key_norm"),
+            norm(layer.output_norm, width_, ".output_norm"),
+            norm(layer.down_norm, width_, ".down_norm"),
+            {layer.left, layer.right},
+            rotary ? &*rotary : nullptr};
+  }
+
+ private:
+  Name name(const char* member, const char* part = "") const {
+    return {"layers", index_, member, part};
+  }
+
+  static Row vector(const std::optional<ConstView>& array, Index size, const Name& name) {
+    return array ? check_floats(*array, {size}, name).row(0, 0, 0) : Row{};
+  }
+
+  cpu::Weights linear(const Linear& given, Index outputs, Index inputs, const char* member) const {
+    const cpu::Weights weights{
+        check_floats(given.weight, {outputs, inputs}, name(member, ".weight")),
+        vector(given.bias, outputs, name(member, ".bias")),
+        given.int8 ? &given.int8->data() : nullptr};
+    if (given.int8.has_value() != is_int8_) {
+      fail("encode: ", name(member, ".int8"), is_int8_ ? " is missing" : " is set",
+           "; expected one for all linear layers, or for none.");
+    }
+    if (is_int8_ && (weights.int8->outputs != outputs || weights.int8->inputs != inputs)) {
+      fail("encode: ", name(member, ".int8"), " was made from a weight of another shape.");
+    }
+    return weights;
+  }
+
+  cpu::Norm norm(const LayerNorm& given, Index size, const char* member) const {
+    if (!std::isfinite(given.epsilon) || given.epsilon < 0) {
+      fail("encode: ", name(member, ".epsilon"), " is ", given.epsilon,
+           "; expected a finite number, 0 or more.");
+    }
+    if (given.kind > NormKind::kNone)
+      fail("encode: ", name(member, ".kind"), " is not a NormKind.");
+    return {vector(given.weight, size, name(member, ".weight")),
+            vector(given.bias, size, name(member, ".bias")),
+            given.epsilon,
+            given.kind,
+            given.adds_one,
+            size};
+  }
+
+  std::optional<cpu::Norm> norm(const std::optional<LayerNorm>& given, Index size,
+                                const char* member) const {
+    return given ? std::optional(norm(*given, size, member)) : std::nullopt;
+  }
+
+  const EncoderInputs& inputs_;
+  bool is_int8_;
+  Index width_;
+  Index query_width_;
+  Index head_size_;
+  Index key_width_;
+  Index index_ = -1;
+};
+
+void check_attention(const EncoderInputs& inputs, const EncoderOptions& options,
+                     Index attention_width) {
+  const Index heads = options.heads;
   if (heads < 1 || attention_width % heads != 0 || attention_width / heads > kLargestHead) {
     fail("encode: heads is ", heads, "; expected a number that divides the queries' ",
          attention_width, " features into heads of at most ", kLargestHead, ".");
   }
+  if (const Index keys = options.key_heads.value_or(1); keys < 1 || heads % keys != 0) {
+    fail("encode: key_heads is ", keys, "; expected a number that divides the ", heads, " heads.");
+  }
+  if (!std::isfinite(options.scale.value_or(1))) fail("encode: scale is not finite.");
   const Index batch = inputs.hidden.shape[0];
   const Index length = inputs.hidden.shape[1];
   check_shape({batch, heads, length, length});
@@ -114,15 +195,19 @@ void check_attention(const EncoderInputs& inputs, Index heads, Index attention_w
       fail("encode: bias has dtype ", name(inputs.bias->dtype), "; expected a float type.");
     }
   }
-  if (inputs.rotary) {
-    const Index size = attention_width / heads;
-    if (size % 2 != 0) fail("encode: the head size is ", size, "; rotary needs an even one.");
-    check_floats(inputs.rotary->sines, {length, size / 2}, {"rotary.sines"});
-    check_floats(inputs.rotary->cosines, {length, size / 2}, {"rotary.cosines"});
-  }
 }
 
 }  // namespace
+
+Tensor check_int8_source(const ConstView& weight) {
+  const Tensor matrix =
+      check_floats(weight, {weight.shape[0], weight.shape[1]}, {"Int8Weight", -1, "'s weight"});
+  if (weight.shape[0] == 0 || weight.shape[1] == 0 || weight.shape[1] > cpu::kMostInt8Inputs) {
+    fail("encode: Int8Weight's weight has shape ", shape_text(weight),
+         "; expected 1 or more outputs, and 1 to ", cpu::kMostInt8Inputs, " inputs.");
+  }
+  return matrix;
+}
 
 std::vector<Layer> check_call(std::span<const EncoderLayer> layers, const EncoderInputs& inputs,
                               const EncoderOptions& options, std::span<const View> outputs) {
@@ -140,13 +225,12 @@ std::vector<Layer> check_call(std::span<const EncoderLayer> layers, const Encode
     check_floats(outputs[index], {batch, length, width}, {"outputs", index});
   }
   const Index attention_width = outputs_of(layers[0].query, {"layers", 0, ".query.weight"});
-  check_attention(inputs, options.heads, attention_width);
+  check_attention(inputs, options, attention_width);
 
   std::vector<Layer> checked;
   checked.reserve(layers.size());
-  for (const EncoderLayer& layer : layers) {
-    checked.push_back(check_layer(layer, std::ssize(checked), width, attention_width));
-  }
+  LayerChecker checker(layers[0], inputs, options);
+  for (const EncoderLayer& layer : layers) checked.push_back(checker.next(layer));
   return checked;
 }
 

@@ -19,9 +19,18 @@ struct Layer {
   cpu::Weights down;
   cpu::Norm feed_forward_norm;
   Activation activation;
+  std::optional<cpu::Weights> gate;
+  std::optional<cpu::Norm> query_norm;
+  std::optional<cpu::Norm> key_norm;
+  std::optional<cpu::Norm> output_norm;
+  std::optional<cpu::Norm> down_norm;
+  std::pair<std::optional<Index>, std::optional<Index>> window;
+  const Rotary* rotary;  // May be null.
 };
 
-/// All layers of the result have one width of attention.
+Tensor check_int8_source(const ConstView& weight);
+
+/// All layers of the result have the same heads.
 std::vector<Layer> check_call(std::span<const EncoderLayer> layers, const EncoderInputs& inputs,
                               const EncoderOptions& options, std::span<const View> outputs);
 

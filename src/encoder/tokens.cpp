@@ -15,30 +15,40 @@ RealTokens::RealTokens(const EncoderInputs& inputs) : length_(inputs.hidden.shap
         if (flags.at<Flag>(position) != 0) positions_.push_back(position);
       }
       starts_.push_back(count());
+      rows_.resize(count(), row);
     }
   });
 }
 
-std::vector<Index> RealTokens::offsets(Index batch_stride, Index position_stride) const {
-  std::vector<Index> offsets(count());
-  for (Index row = 0; row < batch(); ++row) {
-    for (Index token = starts_[row]; token < starts_[row + 1]; ++token) {
-      offsets[token] = (row * batch_stride) + (positions_[token] * position_stride);
-    }
+bool RealTokens::has_holes() const {
+  for (Index token = 1; token < count(); ++token) {
+    if (rows_[token] == rows_[token - 1] && positions_[token] > positions_[token - 1] + 1)
+      return true;
+  }
+  return false;
+}
+
+std::vector<Index> RealTokens::offsets(Index batch_stride, Index position_stride,
+                                       Range tokens) const {
+  std::vector<Index> offsets(tokens.size());
+  for (Index token = tokens.begin; token < tokens.end; ++token) {
+    offsets[token - tokens.begin] =
+        (rows_[token] * batch_stride) + (positions_[token] * position_stride);
   }
   return offsets;
 }
 
-void RealTokens::read(const ConstView& from, const cpu::TokenLanes& to,
-                      const Runtime& runtime) const {
+void RealTokens::read(const ConstView& from, const cpu::TokenLanes& to, const Runtime& runtime,
+                      Index first_token) const {
   const Tensor array = align_right(from);
-  const std::vector<Index> places = offsets(array.strides[1], array.strides[2]);
+  const std::vector<Index> places = offsets(from.rank == 3 ? array.strides[1] : 0, array.strides[2],
+                                            {first_token, first_token + to.tokens});
   cpu::read_tokens({array.row(0, 0, 0), places.data()}, to, runtime);
 }
 
 void RealTokens::write(const cpu::TokenLanes& from, const View& to, const Runtime& runtime) const {
   const Tensor array = align_right(to);
-  const std::vector<Index> places = offsets(array.strides[1], array.strides[2]);
+  const std::vector<Index> places = offsets(array.strides[1], array.strides[2], {0, count()});
   cpu::write_tokens(from, {array.row(0, 0, 0), places.data()}, runtime);
   for (Index row = 0, token = 0; row < batch(); ++row) {
     for (Index position = 0; position < length_; ++position) {

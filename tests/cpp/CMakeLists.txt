@@ -75,10 +75,11 @@ set_tests_properties(manual_example PROPERTIES PASS_REGULAR_EXPRESSION "^${print
 
 # A debug build inlines nothing, and leans on the order in which the objects are linked.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_BUILD_TYPE STREQUAL "Release" AND NOT MASKWISE_SANITIZE)
-  foreach(set avx2 avx512 bf16)
+  foreach(set avx2 avx512 avx2_dots avx512_dots bf16)
+    string(REGEX MATCH "avx[0-9]+" namespace "${set} avx512")
     if(TARGET maskwise_${set})
       add_test(NAME weak_symbols_${set} COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/check_weak_symbols.sh
-                                                $<IF:$<STREQUAL:${set},bf16>,avx512,${set}> $<TARGET_OBJECTS:maskwise_${set}>)
+                                                ${namespace} $<TARGET_OBJECTS:maskwise_${set}>)
     endif()
   endforeach()
 endif()

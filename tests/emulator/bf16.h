@@ -51,32 +51,46 @@ class Tiles {
     at(kTile) = {};
   }
   template <int kTile>
-  static void load(const float* from, Index stride) {
-    for (Index row = 0; row < 16; ++row) std::memcpy(&at(kTile)[row], from + (row * stride), 64);
+  static void load(const void* from, Index stride) {
+    for (Index row = 0; row < 16; ++row)
+      std::memcpy(&at(kTile)[row], static_cast<const char*>(from) + (4 * row * stride), 64);
   }
   template <int kTile>
-  static void store(float* to, Index stride) {
-    for (Index row = 0; row < 16; ++row) std::memcpy(to + (row * stride), &at(kTile)[row], 64);
+  static void store(void* to, Index stride) {
+    for (Index row = 0; row < 16; ++row)
+      std::memcpy(static_cast<char*>(to) + (4 * row * stride), &at(kTile)[row], 64);
   }
   template <int kSums, int kA, int kB>
   static void add_pair_products() {
-    static_assert(kSums != kA && kSums != kB && kA != kB, "The instruction would fault.");
-    multiply(at(kSums), at(kA), at(kB));
+    multiply<float, kSums, kA, kB>(
+        [](float sum, float a, float b) { return add_pair_product(a, b, sum); });
+  }
+  template <int kSums, int kA, int kB>
+  static void add_byte_products() {
+    multiply<std::uint32_t, kSums, kA, kB>(scalar::add_byte_products);
   }
 
  private:
-  using Tile = std::array<std::array<float, 16>, 16>;
+  using Tile = std::array<std::array<std::uint32_t, 16>, 16>;
 
   static Tile& at(int tile) {
     if (current == nullptr) emulator::crash("AMX's tiles were used without being configured");
     return current->tiles_.at(tile);
   }
 
-  static void multiply(Tile& sums, const Tile& a, const Tile& b) {
+  template <class Word, int kSums, int kA, int kB, class Add>
+  static void multiply(const Add& add) {
+    static_assert(kSums != kA && kSums != kB && kA != kB, "The instruction would fault.");
+    Tile& sums = at(kSums);
+    const Tile& a = at(kA);
+    const Tile& b = at(kB);
     for (int row = 0; row < 16; ++row) {
       for (int k = 0; k < 16; ++k) {
-        for (int lane = 0; lane < 16; ++lane)
-          sums[row][lane] = add_pair_product(a[row][k], b[k][lane], sums[row][lane]);
+        for (int lane = 0; lane < 16; ++lane) {
+          sums[row][lane] = std::bit_cast<std::uint32_t>(add(std::bit_cast<Word>(sums[row][lane]),
+                                                             std::bit_cast<Word>(a[row][k]),
+                                                             std::bit_cast<Word>(b[k][lane])));
+        }
       }
     }
   }

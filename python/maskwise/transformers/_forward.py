@@ -89,6 +89,11 @@ class Forward:
         self.is_served = self.is_served or self.mask is not None or self.tree is not None
         return self.mask, self.tree
 
+    def option(self, name: str) -> Any:
+        """The argument, or failing that the configuration's setting."""
+        value = self.arguments.get(name)
+        return getattr(self.config, name, None) if value is None else value
+
     def take_documents(self, batch: int, length: int) -> Tensor | None:
         """The ids of the call's documents, for a caller that will keep them apart.
 

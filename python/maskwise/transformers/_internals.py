@@ -7,6 +7,8 @@ from types import CodeType
 from typing import Any, TypeAlias
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import nn
 from transformers import masking_utils
 
@@ -27,6 +29,12 @@ _FORMS = {
     "packed_sequence_mask_function": ("packed_sequence_mask",),
     "remap_positions_for_packed_sequence": ("mask_function", "position_ids"),
 }
+_LOOKED_UP = (
+    *("apply_rotary_pos_emb", "eager_attention_forward", "repeat_kv", "rotate_half"),
+    *("create_bidirectional_mask", "create_bidirectional_sliding_window_mask"),
+    *("create_causal_mask", "create_sliding_window_causal_mask"),
+)
+_LIBRARIES = ("kernels.", "maskwise.", "peft.", "torch.", "transformers.")
 _stock: dict[int, object] = {}
 
 
@@ -99,7 +107,7 @@ def is_stock(function: object) -> bool:
     scope = getattr(function, "__globals__", None)  # `functools.wraps` copies `__module__`.
     source = getattr(function, "__module__", None) if scope is None else scope.get("__name__")
     inner = getattr(function, "__wrapped__", None)
-    is_known = (source or "").startswith(("transformers.", "torch.", "peft.", "maskwise."))
+    is_known = (source or "").startswith(_LIBRARIES)
     if not is_known or not (inner is None or is_stock(inner)):
         return False
     if scope is not None and not hasattr(function, "__self__"):  # It holds no model.
@@ -109,15 +117,24 @@ def is_stock(function: object) -> bool:
 
 def takes_4d_masks(source: str) -> bool:
     """Release by release, the models of more files make their masks by the function that does."""
-    return hasattr(sys.modules[source], "create_bidirectional_mask")
+    scope = vars(sys.modules[source])
+    return "create_bidirectional_mask" in scope or "create_causal_mask" in scope
+
+
+def has_plain_windows(source: str) -> bool:
+    """Earlier releases lay functions of their own over a causal mask, to make it bidirectional."""
+    return not hasattr(sys.modules[source], "_bidirectional_window_overlay")
+
+
+@functools.cache
+def is_at_least(version: str) -> bool:
+    return Version(transformers.__version__).release >= Version(version).release
 
 
 def attention_functions(source: str, name: str | None) -> list[object]:
     """All by which the models of that file mask and attend under that name. None is a gap."""
     scope, name = vars(sys.modules[source]), name or "eager"
-    found = [
-        scope[x] for x in ("eager_attention_forward", "create_bidirectional_mask") if x in scope
-    ]
+    found = [scope[x] for x in _LOOKED_UP if x in scope]
     if name in scope.get("ALL_ATTENTION_FUNCTIONS", ()):
         found.append(scope["ALL_ATTENTION_FUNCTIONS"][name])
     if name == "sdpa":

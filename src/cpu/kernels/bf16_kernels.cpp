@@ -1,7 +1,8 @@
-// The kernels that multiply bfloat16 numbers natively. The tests also compile them over models of
-// those instructions.
+// The kernels that multiply bfloat16 numbers natively, and AMX's for bytes. The tests also compile
+// them over models of those instructions.
 #include "cpu/kernels/attention/passes.h"
 #include "cpu/kernels/encoder/bf16_linear.h"
+#include "cpu/kernels/encoder/int8_linear.h"
 
 namespace maskwise::detail::cpu {
 namespace {
@@ -21,8 +22,37 @@ constexpr Bf16Kernels bf16_kernels_on(InstructionSet set, double multiply_add_co
           .project = [](LinearParts& parts) { Bf16Linear::run(parts, Unit().multiplier()); }};
 }
 
+/// A group's three tiles of rows, times a strip.
+void multiply_byte_tiles(const Int8Product& p) {
+  constexpr Index kTile = kTileSide * kLineWords;
+  static_assert(Int8Product::kRows == 3 * kTileSide);
+  for (Index token = p.tokens.begin; token < p.tokens.end; token += kTileSide) {
+    Tiles::clear<0>();
+    Tiles::clear<1>();
+    Tiles::clear<2>();
+    for (Index line = 0; line < p.input.words / kLineWords; ++line) {
+      const std::uint32_t* weights = p.weights + (3 * line * kTile);
+      Tiles::load<6>(p.input.at(token) + (line * kTile), kLineWords);
+      Tiles::load<3>(weights, kLineWords);
+      Tiles::add_byte_products<0, 3, 6>();
+      Tiles::load<4>(weights + kTile, kLineWords);
+      Tiles::add_byte_products<1, 4, 6>();
+      Tiles::load<5>(weights + (2 * kTile), kLineWords);
+      Tiles::add_byte_products<2, 5, 6>();
+    }
+    const Matrix<std::uint32_t> sums = p.sums.from(0, token - p.tokens.begin);
+    Tiles::store<0>(sums[0], sums.stride);
+    Tiles::store<1>(sums[kTileSide], sums.stride);
+    Tiles::store<2>(sums[2 * kTileSide], sums.stride);
+  }
+}
+
 }  // namespace
 
+constinit const Int8Unit kByteTiles = {InstructionSet::kAmx, false, [](LinearParts& parts) {
+                                         const Tiles tiles;
+                                         Int8Linear::run(parts, multiply_byte_tiles);
+                                       }};
 constinit const Bf16Kernels kDotKernels =
     bf16_kernels_on<DotUnit>(InstructionSet::kAvx512Bf16, 0.55);
 // Its cost is an estimate, from the work that is left to the vectors.

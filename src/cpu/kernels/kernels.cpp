@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/kernels/attention/passes.h"
+#include "cpu/kernels/encoder/int8_linear.h"
 #include "cpu/kernels/encoder/linear.h"
 #include "cpu/kernels/scan.h"
 #include "cpu/kernels/tiles/plain_operands.h"
@@ -35,6 +36,7 @@ constinit const Kernels kKernels = {.for_float = passes_on<VectorUnit<float>>(kS
                                     .for_double = passes_on<VectorUnit<double>>(kSet, 1),
                                     .scanner = {mark_nonzero, mark_near_top},
                                     .encoder = kEncoderKernels,
+                                    .bytes = int8_unit_on<Bytes>(),
                                     .spin_fma = spin_fma};
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

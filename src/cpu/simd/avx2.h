@@ -26,6 +26,7 @@ inline void prefetch(const void* address) {
 struct Words {
   __m256i raw;
 
+  Words() = default;
   Words(__m256i value) : raw(value) {}
   explicit Words(std::uint32_t value) : raw(_mm256_set1_epi32(static_cast<int>(value))) {}
 };
@@ -38,6 +39,19 @@ inline Words operator<<(Words a, unsigned bits) {
 inline Words operator>>(Words a, unsigned bits) {
   return _mm256_srli_epi32(a.raw, static_cast<int>(bits));
 }
+
+struct Bytes {
+  static constexpr int kRows = 4;
+  static constexpr bool kIsUnsigned = false;
+
+  /// The instruction takes one unsigned operand. With the signs moved to the other, no pair of
+  /// products reaches the 16 bits at which it saturates.
+  static MASKWISE_INLINE Words add_products(Words sums, Words a, Words b) {
+    const __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8(a.raw), _mm256_sign_epi8(b.raw, a.raw));
+    return _mm256_add_epi32(sums.raw, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  }
+};
 
 inline __m128i load_128(const void* from) {
   return _mm_loadu_si128(static_cast<const __m128i*>(from));
@@ -121,6 +135,7 @@ struct Vec<float> {
 
 using Floats = Vec<float>;
 
+inline Floats to_floats(Words a) { return _mm256_cvtepi32_ps(a.raw); }
 inline Floats operator+(Floats a, Floats b) { return _mm256_add_ps(a.raw, b.raw); }
 inline Floats operator-(Floats a, Floats b) { return _mm256_sub_ps(a.raw, b.raw); }
 inline Floats operator*(Floats a, Floats b) { return _mm256_mul_ps(a.raw, b.raw); }

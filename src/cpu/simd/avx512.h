@@ -34,6 +34,7 @@ inline void prefetch(const void* address) {
 struct Words {
   __m512i raw;
 
+  Words() = default;
   Words(__m512i value) : raw(value) {}
   explicit Words(std::uint32_t value) : raw(_mm512_set1_epi32(static_cast<int>(value))) {}
 };
@@ -42,6 +43,20 @@ inline Words operator^(Words a, Words b) { return _mm512_xor_si512(a.raw, b.raw)
 inline Words operator*(Words a, Words b) { return _mm512_mullo_epi32(a.raw, b.raw); }
 inline Words operator<<(Words a, unsigned bits) { return _mm512_slli_epi32(a.raw, bits); }
 inline Words operator>>(Words a, unsigned bits) { return _mm512_srli_epi32(a.raw, bits); }
+
+struct Bytes {
+  static constexpr int kRows = 12;
+  static constexpr bool kIsUnsigned = false;
+
+  /// The instruction takes one unsigned operand. With the signs moved to the other, no pair of
+  /// products reaches the 16 bits at which it saturates.
+  static MASKWISE_INLINE Words add_products(Words sums, Words a, Words b) {
+    const __m512i signed_b =
+        _mm512_mask_sub_epi8(b.raw, _mm512_movepi8_mask(a.raw), _mm512_setzero_si512(), b.raw);
+    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(a.raw), signed_b);
+    return _mm512_add_epi32(sums.raw, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  }
+};
 
 inline __m256i load_256(const void* from) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(from));
@@ -110,6 +125,7 @@ struct Vec<float> {
 
 using Floats = Vec<float>;
 
+inline Floats to_floats(Words a) { return _mm512_cvtepi32_ps(a.raw); }
 inline Floats operator+(Floats a, Floats b) { return _mm512_add_ps(a.raw, b.raw); }
 inline Floats operator-(Floats a, Floats b) { return _mm512_sub_ps(a.raw, b.raw); }
 inline Floats operator*(Floats a, Floats b) { return _mm512_mul_ps(a.raw, b.raw); }

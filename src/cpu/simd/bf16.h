@@ -44,16 +44,20 @@ class Tiles {
     _tile_zero(kTile);
   }
   template <int kTile>
-  static void load(const float* from, Index stride) {
+  static void load(const void* from, Index stride) {
     _tile_loadd(kTile, from, static_cast<int>(4 * stride));
   }
   template <int kTile>
-  static void store(float* to, Index stride) {
+  static void store(void* to, Index stride) {
     _tile_stored(kTile, to, static_cast<int>(4 * stride));
   }
   template <int kSums, int kA, int kB>
   static void add_pair_products() {
     _tile_dpbf16ps(kSums, kA, kB);
+  }
+  template <int kSums, int kA, int kB>
+  static void add_byte_products() {
+    _tile_dpbssd(kSums, kA, kB);
   }
 
  private:
@@ -66,17 +70,22 @@ class Tiles {
     asm volatile("tilezero %%tmm%c0" ::"i"(kTile));
   }
   template <int kTile>
-  static void load(const float* from, Index stride) {
+  static void load(const void* from, Index stride) {
     asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
   }
   template <int kTile>
-  static void store(float* to, Index stride) {  // NOLINT(readability-non-const-parameter)
+  static void store(void* to, Index stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(stride), "i"(kTile) : "memory");
   }
   /// sums[row][lane] += a[row][k] . b[k][lane]
   template <int kSums, int kA, int kB>
   static void add_pair_products() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kA), "i"(kB));
+  }
+  /// The same, where a float holds four signed bytes or a 32-bit sum.
+  template <int kSums, int kA, int kB>
+  static void add_byte_products() {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kA), "i"(kB));
   }
 
  private:

@@ -30,6 +30,7 @@ inline void prefetch(const void* address) {
 struct Words {
   uint32x4_t raw;
 
+  Words() = default;
   Words(uint32x4_t value) : raw(value) {}
   explicit Words(std::uint32_t value) : raw(vdupq_n_u32(value)) {}
 };
@@ -42,6 +43,19 @@ inline Words operator<<(Words a, unsigned bits) {
 inline Words operator>>(Words a, unsigned bits) {
   return vshlq_u32(a.raw, vdupq_n_s32(-static_cast<int>(bits)));
 }
+
+struct Bytes {
+  static constexpr int kRows = 12;
+  static constexpr bool kIsUnsigned = false;
+
+  static MASKWISE_INLINE Words add_products(Words sums, Words a, Words b) {
+    const int8x16_t x = vreinterpretq_s8_u32(a.raw);
+    const int8x16_t y = vreinterpretq_s8_u32(b.raw);
+    const int16x8_t pairs =
+        vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
+    return vreinterpretq_u32_s32(vpadalq_s16(vreinterpretq_s32_u32(sums.raw), pairs));
+  }
+};
 
 /// One bit for each of 32 bytes.
 inline std::uint32_t nonzero_bytes(const void* bytes) {
@@ -124,6 +138,7 @@ struct Vec<float> {
 
 using Floats = Vec<float>;
 
+inline Floats to_floats(Words a) { return vcvtq_f32_s32(vreinterpretq_s32_u32(a.raw)); }
 inline Floats operator+(Floats a, Floats b) { return vaddq_f32(a.raw, b.raw); }
 inline Floats operator-(Floats a, Floats b) { return vsubq_f32(a.raw, b.raw); }
 inline Floats operator*(Floats a, Floats b) { return vmulq_f32(a.raw, b.raw); }

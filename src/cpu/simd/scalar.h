@@ -52,6 +52,23 @@ MASKWISE_INLINE Words operator>>(Words a, unsigned bits) {
   return by_lane<Words>([&](auto i) { return a.raw[i] >> bits; });
 }
 
+constexpr std::uint32_t add_byte_products(std::uint32_t sum, std::uint32_t a, std::uint32_t b) {
+  MASKWISE_UNROLL
+  for (unsigned shift = 0; shift < 32; shift += 8)
+    sum += static_cast<std::int8_t>(a >> shift) * static_cast<std::int8_t>(b >> shift);
+  return sum;
+}
+
+struct Bytes {
+  static constexpr int kRows = 2;
+  static constexpr bool kIsUnsigned = false;
+
+  static MASKWISE_INLINE Words add_products(Words sums, Words a, Words b) {
+    return by_lane<Words>(
+        [&](auto i) { return add_byte_products(sums.raw[i], a.raw[i], b.raw[i]); });
+  }
+};
+
 constexpr std::uint32_t lane_of(bool condition) { return condition ? ~0U : 0; }
 
 /// One bit for each of 32 bytes.
@@ -103,6 +120,11 @@ struct Vec {
     for (Index i = 0; i < kLanes; ++i) to[i] = convert<Stored>(raw[i]);
   }
 };
+
+MASKWISE_INLINE Vec<float> to_floats(Words a) {
+  return by_lane<Vec<float>>(
+      [&](auto i) { return static_cast<float>(std::bit_cast<std::int32_t>(a.raw[i])); });
+}
 
 template <class T>
 MASKWISE_INLINE Vec<T> operator+(Vec<T> a, Vec<T> b) {

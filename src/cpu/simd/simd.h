@@ -3,12 +3,15 @@
 // Each header defines, in its own namespace:
 //   kSet        its InstructionSet
 //   Words       a register of 32-bit integers, with ^ * << >>
+//   Bytes       add_products adds to each word the products of its four bytes, from -127 to 127,
+//               with those of another; kRows by two words of sums fit the registers
 //   Vec<T>      a register of floats or doubles, with + - * /, and
 //     Condition, load_words   a lane's condition, and a load of one word for each lane
 //     load, store        from and to T and, for float, the 16-bit types; any alignment
 //     store_where        stores the lanes whose condition holds
 //   fma, max, min        max and min return their second argument if either is NaN
 //   greater, disjoint, at_least, differs, select, bits_of
+//   to_floats            of signed words
 //   exponent_from_low_bits, reduce, store_sums, transpose, nonzero_bytes, list_bits, prefetch
 //   fraction, scale_by_power      only where they are single instructions
 //   kAccumulators, kTileVectors   the registers that a product may keep its sums in, and how many

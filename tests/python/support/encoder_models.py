@@ -17,11 +17,13 @@ TEXT = (
     *("albert", "bert", "bert-generation", "camembert", "data2vec-text", "distilbert", "electra"),
     *("ernie", "layoutlm", "markuplm", "mpnet", "rembert", "roberta", "roc_bert", "roformer"),
     *("splinter", "tapas", "xlm-roberta"),
+    *("eurobert", "gte", "jina_embeddings_v3", "nomic_bert"),
 )
-SEQUENCE_TO_SEQUENCE = ("bart", "fsmt", "m2m_100", "marian", "mbart", "prophetnet")
-VISION = ("clip_vision_model", "deit", "vit", "vit_mae", "vit_msn", "yolos")
+WINDOWED = ("gemma3_text", "modernbert", "qwen3")
+SEQUENCE_TO_SEQUENCE = ("bart", "fsmt", "m2m_100", "marian", "mbart", "prophetnet", "t5")
+VISION = ("clip_vision_model", "deit", "dinov2", "siglip_vision_model", "vit", "vit_mae", "vit_msn", "yolos")
 SPEECH = ("hubert", "wav2vec2")
-MODEL_TYPES = (*TEXT, *SEQUENCE_TO_SEQUENCE, *VISION, *SPEECH, "vilt", "whisper")
+MODEL_TYPES = (*TEXT, *SEQUENCE_TO_SEQUENCE, *VISION, *SPEECH, *WINDOWED, "siglip_text_model", "vilt", "whisper")
 
 _SPEECH = {
     "conv_dim": (8, 8),
@@ -33,11 +35,14 @@ _SPEECH = {
 }
 _SETTINGS = {
     "albert": {"num_hidden_layers": 4, "num_hidden_groups": 2, "inner_group_num": 2},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
     "hubert": _SPEECH,
+    "qwen3": {"use_sliding_window": True, "max_window_layers": 1},
     "roc_bert": {"pronunciation_vocab_size": 8, "shape_vocab_size": 8},
     "wav2vec2": _SPEECH,
     "yolos": {"image_size": [16, 16], "num_detection_tokens": 3},
 }
+_BARE = {"siglip_text_model": "SiglipTextModel"}
 # Right padding, none, left padding, and holes.
 MASK = torch.tensor(
     [[1] * 5 + [0] * 7, [1] * 12, [0] * 9 + [1] * 3, [1, 0, 0, 1, 1, 1, 0, 1, 1, 0, 1, 0]]
@@ -45,7 +50,7 @@ MASK = torch.tensor(
 
 
 def eager_model(model_type, head=None, **settings):
-    name = head or modeling_auto.MODEL_MAPPING_NAMES[model_type]
+    name = head or _BARE.get(model_type) or modeling_auto.MODEL_MAPPING_NAMES[model_type]
     return tiny_model(
         model_type, getattr(transformers, name), **_SETTINGS.get(model_type, {}) | settings
     )
@@ -78,6 +83,10 @@ def inputs_for(model_type):
         real = torch.arange(12) < MASK.sum(1, keepdim=True)
         mask = real.repeat_interleave(4, 1).long()
         return {"input_values": torch.randn(mask.shape), "attention_mask": mask}, real
+    if model_type in WINDOWED:  # Holes would make them run layer by layer.
+        return text(MASK[:3]), MASK[:3].bool()
+    if model_type == "siglip_text_model":  # It pools the last position.
+        return text(), ...
     if model_type == "vilt":
         real = torch.nn.functional.pad(MASK.bool(), (0, 17), value=True)
         return {**text(), "pixel_values": pixels}, real

@@ -23,6 +23,11 @@ from maskwise.transformers._fused._switch import encoders_in
 
 VARIANTS = [
     *[(model_type, {}) for model_type in MODEL_TYPES],
+    ("dinov2", {"use_swiglu_ffn": True}),
+    ("gemma3_text", {"use_bidirectional_attention": True}),
+    ("modernbert", {"attention_bias": True, "mlp_bias": True, "norm_bias": True}),
+    ("qwen3", {"is_causal": False}),
+    ("t5", {"feed_forward_proj": "gated-gelu"}),
     ("hubert", {"do_stable_layer_norm": True}),
     ("wav2vec2", {"do_stable_layer_norm": True}),
     ("roformer", {"rotary_value": True}),

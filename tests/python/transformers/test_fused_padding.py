@@ -13,6 +13,7 @@ from encoder_models import (
     MODEL_TYPES,
     SPEECH,
     VISION,
+    WINDOWED,
     assert_close,
     assert_same_gradients,
     assert_same_states,
@@ -38,7 +39,7 @@ HEADS = sorted(
         for task in TASKS
         for table in [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")]
         for model_type in MODEL_TYPES
-        if model_type in table and model_type not in (*VISION, "whisper")
+        if model_type in table and model_type not in (*VISION, *WINDOWED, "whisper")
     }
 )
 SETTINGS = {

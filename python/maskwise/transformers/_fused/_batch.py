@@ -1,6 +1,7 @@
 """What the layers of one call need to know of its tokens: which are real, and which see which."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ... import Mask, dense, documents
 from .._internals import read_mask_function
 from .._layer_mask import LayerMask
-from ._families import Reads
+from ._readers import Reads
 from ._stock import UnservedError
 
 # A float entry this far below its row's largest hides its pair, as it does in `attention`.
@@ -18,9 +19,18 @@ _HIDING = -8192
 
 class Rotary(NamedTuple):
     sines: Tensor
-    """``[L, head size / 2]``, as is `cosines`."""
+    """``[B, L, head size / 2]``, as is `cosines`."""
     cosines: Tensor
     turns_values: bool
+    pairs_halves: bool
+
+
+class Reach(NamedTuple):
+    """How far a kind of layer sees on each side, and how it tells positions."""
+
+    left: int | None = None
+    right: int | None = None
+    rotary: Rotary | None = None
 
 
 @dataclass
@@ -34,7 +44,12 @@ class Batch:
     pairs: Tensor | None = None
     """A mask that is more than padding. It broadcasts to ``[B, H, L, L]``, as does `bias`."""
     bias: Tensor | None = None
-    rotary: Rotary | None = None
+    kinds: Sequence[str] = ()
+    """Of each layer, if they differ."""
+    reaches: dict[str | None, Reach] = field(default_factory=lambda: {None: Reach()})
+
+    def kind_of(self, index: int) -> str | None:
+        return self.kinds[index] if self.kinds else None
 
     def mask(self, ids: Tensor | None) -> Mask | None:
         pairs = self.pairs if self.keys is None else self.keys[:, None, None]
@@ -44,12 +59,13 @@ class Batch:
 
     @property
     def needs_gradient(self) -> bool:
-        arrays = (self.pairs, self.bias, *(self.rotary or ())[:2])
+        arrays = [self.pairs, self.bias]
+        arrays += [x for reach in self.reaches.values() for x in (reach.rotary or ())[:2]]
         return any(array is not None and array.requires_grad for array in arrays)
 
 
-def read_mask(mask: object, hidden: Tensor, reads: Reads) -> Batch:
-    """Takes what a model gives its layers, whichever attention it was loaded with."""
+def read_mask(mask: object, hidden: Tensor, reads: Reads | None) -> Batch:
+    """Takes what a model gives its layers. With no `reads`, it doesn't look for padding."""
     batch, length, _ = hidden.shape
     if isinstance(mask, LayerMask):
         is_padding = read_mask_function(mask.request.function)[0] == "bidirectional_mask_function"
@@ -66,7 +82,7 @@ def read_mask(mask: object, hidden: Tensor, reads: Reads) -> Batch:
         raise _misfit(mask, hidden)
     if mask.device != hidden.device:
         mask = mask.to(hidden.device)
-    real = _as_padding(mask)
+    real = None if reads is None else _as_padding(mask)
     if real is None:
         return Batch(pairs=mask)
     if reads is Reads.ALL:  # As in eager attention, a row of padding alone attends evenly.

@@ -1,15 +1,20 @@
 """The models that can be fused, as data. A path is a chain of attributes, joined by dots."""
 
+import contextlib
+import functools
 from dataclasses import dataclass, replace
-from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
-from transformers import PreTrainedModel
+
+from .._internals import is_at_least
 
 
 class Parts(NamedTuple):
-    """Paths from a layer to its modules. The last four lead to a `Dropout` or a probability."""
+    """Paths from a layer to its modules, named as in the C++ `EncoderLayer`.
+
+    Linear layers with one path share its outputs equally. A dropout may also be a probability.
+    """
 
     query: str
     key: str
@@ -21,10 +26,16 @@ class Parts(NamedTuple):
     feed_forward_norm: str
     activation: str
     heads: str
+    """To their number, or to their size if it ends in ``head_dim``."""
     weights_dropout: str
     output_dropout: str | None
     inner_dropout: str | None
     down_dropout: str | None
+    gate: str | None = None
+    query_norm: str | None = None
+    key_norm: str | None = None
+    output_norm: str | None = None
+    down_norm: str | None = None
 
 
 @dataclass(frozen=True)
@@ -38,8 +49,8 @@ class Family:
     """It would turn the zeros at padding into its bias."""
     passes_mask_on: bool = True
     """Whether ``attention_mask`` is for the layers alone, and gets there unread if it is 4-D."""
-    positions: Literal["bias", "rotary"] | None = None
-    """What a layer's third argument is."""
+    positions: Literal["bias", "own bias", "rotary", "rotary halves"] | None = None
+    """A layer's third argument, the first one's `compute_bias`, or its ``position_embeddings``."""
     layer_drop: str | None = None
     adds_between_layers: str | None = None
     """A flag that says that the model changes the states on their way to the next layer."""
@@ -52,6 +63,17 @@ class Family:
     is_fairseq: bool = False
     """Layers take time first, and a 2-D mask that is true at padding."""
     clamps_float16: bool = False
+    has_windows: bool = False
+    """The configuration's ``layer_types`` say which layers have one."""
+    is_decoder: bool = False
+    """It is causal unless its configuration says otherwise, and can fill a cache."""
+    has_own_scale: bool = False
+    pools_padding: bool = False
+    drop_path: str | None = None
+    variant: "tuple[str, Family] | None" = None
+    """The family of those whose layers have a module at that path."""
+    since: str = "5"
+    """The oldest Transformers in which it is known to be laid out so."""
 
 
 def _under(prefix: str, names: str) -> list[str]:
@@ -169,6 +191,65 @@ _WAV2VEC2_PARTS = Parts(
     inner_dropout="feed_forward.intermediate_dropout",
     down_dropout="feed_forward.output_dropout",
 )
+_GATED = {"up": "mlp.gate_proj", "gate": "mlp.up_proj", "down": "mlp.down_proj"}
+_EUROBERT_PARTS = Parts(
+    **_attention("self_attn", "q_proj k_proj v_proj o_proj head_dim attention_dropout"),
+    **_GATED,
+    attention_norm="input_layernorm",
+    feed_forward_norm="post_attention_layernorm",
+    activation="mlp.act_fn",
+    output_dropout=None,
+    inner_dropout=None,
+    down_dropout=None,
+)
+_QWEN3_PARTS = _EUROBERT_PARTS._replace(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+_GEMMA3_PARTS = _QWEN3_PARTS._replace(
+    output_norm="post_attention_layernorm",
+    feed_forward_norm="pre_feedforward_layernorm",
+    down_norm="post_feedforward_layernorm",
+)
+_NOMIC_PARTS = _EUROBERT_PARTS._replace(
+    attention_norm="post_attention_layernorm",
+    feed_forward_norm="post_mlp_layernorm",
+    output_dropout="post_attention_dropout",
+    down_dropout="post_mlp_dropout",
+)
+_JINA_PARTS = _NOMIC_PARTS._replace(
+    up="mlp.fc1", gate=None, down="mlp.fc2", activation="mlp.activation_fn"
+)
+_MODERNBERT_PARTS = Parts(
+    **_attention("attn", "Wqkv Wqkv Wqkv Wo head_dim attention_dropout"),
+    attention_norm="attn_norm",
+    up="mlp.Wi",
+    gate="mlp.Wi",
+    down="mlp.Wo",
+    feed_forward_norm="mlp_norm",
+    activation="mlp.act",
+    output_dropout="attn.out_drop",
+    inner_dropout="mlp.drop",
+    down_dropout=None,
+)
+_T5_PARTS = Parts(
+    **_attention("layer.0.SelfAttention", "q k v o n_heads dropout"),
+    attention_norm="layer.0.layer_norm",
+    up="layer.1.DenseReluDense.wi",
+    down="layer.1.DenseReluDense.wo",
+    feed_forward_norm="layer.1.layer_norm",
+    activation="layer.1.DenseReluDense.act",
+    output_dropout="layer.0.dropout",
+    inner_dropout="layer.1.DenseReluDense.dropout",
+    down_dropout="layer.1.dropout",
+)
+_GATED_T5_PARTS = _T5_PARTS._replace(up=f"{_T5_PARTS.up}_0", gate=f"{_T5_PARTS.up}_1")
+_DINOV2_PARTS = _VIT_PARTS._replace(
+    attention_norm="norm1",
+    output_norm="layer_scale1",
+    feed_forward_norm="norm2",
+    down_norm="layer_scale2",
+    output_dropout=None,
+    down_dropout=None,
+)
+_GATED_DINOV2_PARTS = _DINOV2_PARTS._replace(**_GATED, activation="mlp.act_fn")
 
 _BERT = Family("encoder.layer", _BERT_PARTS)
 _LAYOUTLM = Family("encoder.layer", _LAYOUTLM_PARTS, passes_mask_on=False)
@@ -185,6 +266,26 @@ _WAV2VEC2 = Family(
 _STABLE_WAV2VEC2 = replace(
     _WAV2VEC2, norms_first=True, final_norm="encoder.layer_norm", extra_step="adapter_layer"
 )
+_NOMIC = Family("layers", _NOMIC_PARTS, positions="rotary halves", since="5.17")
+_EUROBERT = replace(_NOMIC, parts=_EUROBERT_PARTS, norms_first=True, final_norm="norm")
+_QWEN3 = replace(_EUROBERT, parts=_QWEN3_PARTS, has_windows=True, is_decoder=True)
+_SIGLIP = Family("encoder.layers", _CLIP_PARTS, norms_first=True, since="5.17")
+_DINOV2 = replace(
+    _SIGLIP,
+    layers="encoder.layer",
+    parts=_DINOV2_PARTS,
+    final_norm="layernorm",
+    drop_path="drop_path",
+)
+_T5 = Family(
+    "block",
+    _T5_PARTS,
+    norms_first=True,
+    final_norm="final_layer_norm",
+    positions="own bias",
+    has_own_scale=True,
+    since="5.17",
+)
 
 FAMILIES = {
     "AlbertModel": Family("encoder.albert_layer_groups", _ALBERT_PARTS, shares_layers=True),
@@ -197,23 +298,38 @@ FAMILIES = {
     ),
     "Data2VecTextModel": _BERT,
     "DeiTModel": _VIT,
+    "Dinov2Model": replace(
+        _DINOV2, variant=("mlp.gate_proj", replace(_DINOV2, parts=_GATED_DINOV2_PARTS))
+    ),
     "DistilBertModel": Family("transformer.layer", _DISTILBERT_PARTS),
     "ElectraModel": _BERT,
     "ErnieModel": _BERT,
+    "EuroBertModel": _EUROBERT,
     "FSMTEncoder": replace(_BART, passes_mask_on=False, is_fairseq=True, clamps_float16=False),
+    "Gemma3TextModel": replace(_QWEN3, parts=_GEMMA3_PARTS, has_own_scale=True),
+    "GteModel": replace(_NOMIC, parts=_NOMIC_PARTS._replace(inner_dropout="mlp.dropout")),
     "HubertModel": _WAV2VEC2,
+    "JinaEmbeddingsV3Model": replace(_NOMIC, parts=_JINA_PARTS),
     "LayoutLMModel": _LAYOUTLM,
     "M2M100Encoder": _MBART,
     "MarianEncoder": _BART,
     "MarkupLMModel": _LAYOUTLM,
     "MBartEncoder": _MBART,
+    "ModernBertModel": replace(
+        _EUROBERT, parts=_MODERNBERT_PARTS, final_norm="final_norm", has_windows=True
+    ),
     "MPNetModel": replace(_BERT, parts=_MPNET_PARTS, positions="bias"),
+    "NomicBertModel": _NOMIC,
     "ProphetNetEncoder": Family("layers", _PROPHETNET_PARTS, passes_mask_on=False),
+    "Qwen3Model": _QWEN3,
     "RemBertModel": _BERT,
     "RobertaModel": _BERT,
     "RoCBertModel": _BERT,
     "RoFormerModel": replace(_BERT, positions="rotary"),
+    "SiglipTextModel": replace(_SIGLIP, pools_padding=True),
+    "SiglipVisionModel": replace(_SIGLIP, passes_mask_on=False),
     "SplinterModel": replace(_BERT, parts=_LAYOUTLM_PARTS),
+    "T5Stack": replace(_T5, variant=(_GATED_T5_PARTS.up, replace(_T5, parts=_GATED_T5_PARTS))),
     "TapasModel": _BERT,
     "ViltModel": replace(_VIT, layers="encoder.layer", parts=_VILT_PARTS, passes_mask_on=False),
     "ViTMAEModel": _VIT,
@@ -232,41 +348,22 @@ FAMILIES = {
 }
 
 
-# What the heads and wrappers of Transformers read of an encoder's states, by the ends of their
-# names. Any other reads all: spans are chosen, and speech is decoded, over the whole row.
-_READ_REAL = ("ForMaskedLM", "ForTokenClassification")
-_READ_FIRST = (
-    *("ForMultipleChoice", "ForNextSentencePrediction", "ForPreTraining"),
-    *("ForSequenceClassification", "ViltForQuestionAnswering", "ViltForImageAndTextRetrieval"),
-    *("ViltForImagesAndTextClassification", "VisionTextDualEncoderModel"),
-    *("DPREncoder", "DPRContextEncoder", "DPRQuestionEncoder"),
-)
-_READ_ALL = (
-    *("RoCBertForPreTraining", "RoFormerForMultipleChoice"),
-    *("SplinterForPreTraining", "Wav2Vec2ForPreTraining"),
-)
-# In other libraries. They score a query's expansion, which attention hides like padding.
-_LATE_INTERACTION = ("ColBERT", "MultiVectorEncoder")
-
-
-class Reads(IntEnum):
-    """Which padded positions have to be computed."""
-
-    NONE = 0
-    POOLED = 1
-    """The first of a row, if the encoder has a pooler, and only for that."""
-    FIRST = 2
-    ALL = 3
-
-
 def family_of(module: nn.Module) -> Family | None:
     """A subclass with a forward pass of its own, or a model set up as a decoder, has none."""
     source = source_of(type(module))
     family = FAMILIES.get(source.__name__)
     if family is None or not source.__module__.startswith("transformers.models."):
         return None
-    if getattr(getattr(module, "config", None), "is_decoder", False):
+    config = vars(module).get("config")
+    if not is_at_least(family.since) or (
+        config and vars(config).get("is_decoder") and not family.is_decoder
+    ):
         return None
+    if family.variant is not None:
+        path, variant = family.variant
+        with contextlib.suppress(AttributeError):
+            follow(module, f"{family.layers}.0.{path}")
+            return variant
     is_stable = family is _WAV2VEC2 and "StableLayerNorm" in type(module.encoder).__name__
     return _STABLE_WAV2VEC2 if is_stable else family
 
@@ -276,16 +373,17 @@ def source_of(module_type: type) -> type:
     return next(base for base in module_type.__mro__ if "forward" in vars(base))
 
 
-def read_by(wrapper: nn.Module) -> Reads:
-    """What a module that holds an encoder reads. Of the user's own modules we can't tell."""
-    if not isinstance(wrapper, PreTrainedModel):
-        is_late = any(base.__name__.endswith(_LATE_INTERACTION) for base in type(wrapper).__mro__)
-        expands = is_late or getattr(wrapper, "query_expansion", None)
-        return Reads.ALL if expands else Reads.POOLED
-    source = source_of(type(wrapper))
-    name = source.__name__
-    if name.endswith(_READ_ALL) or not source.__module__.startswith("transformers.models."):
-        return Reads.ALL
-    if name.endswith(_READ_REAL) or wrapper.config.is_encoder_decoder:
-        return Reads.POOLED
-    return Reads.FIRST if name.endswith(_READ_FIRST) else Reads.ALL
+def follow(module: nn.Module, path: str) -> Any:
+    """Looking among the children first is several times faster than `getattr`."""
+    found: Any = module
+    for name in _names(path):
+        try:
+            found = found._modules[name]
+        except (KeyError, AttributeError):
+            found = getattr(found, name)
+    return found
+
+
+@functools.cache
+def _names(path: str) -> list[str]:
+    return path.split(".")

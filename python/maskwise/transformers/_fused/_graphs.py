@@ -6,14 +6,14 @@ A graph reads the weights where they lie, so it sees their new values. It is dro
 import bisect
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _packed
-from ._layers import Layer, Stack
+from ._layers import NORM_PARTS, Stack
 from ._packing import Sequences
 
 SIZES = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
@@ -103,7 +103,9 @@ def _record(recorder: Recorder, stack: Stack, like: Tensor, size: int) -> _Graph
 
     def states() -> Tensor:
         with torch.no_grad(), autocast:
-            return _packed.run(stack, stack.layers, tokens, Sequences(offsets), 1)[0]
+            return _packed.run(
+                stack, range(len(stack.layers)), tokens, Sequences(offsets).attend, 1
+            )[0]
 
     def work() -> None:
         result.copy_(states())
@@ -120,15 +122,11 @@ def _all_that_a_graph_fixes(stack: Stack, tokens: Tensor) -> list[Any]:
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     precision = torch.backends.cuda.matmul.fp32_precision
     settings = [device, tokens.dtype, tokens.shape[2], stack.heads, autocast, precision]
-    return settings + _places(stack.layers)
+    return settings + _places(stack)
 
 
-def _places(layers: Sequence[Layer]) -> list[Any]:
-    places: list[Any] = []
-    for layer in layers:
-        places += (layer.activation, layer.attention_norm.eps, layer.feed_forward_norm.eps)
-        for module in layer[:8]:
-            for weight in module._parameters.values():
-                if weight is not None:
-                    places += (weight.data_ptr(), weight.dtype, weight.shape, weight.stride())
+def _places(stack: Stack) -> list[Any]:
+    places: list[Any] = [(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in stack.weights]
+    for layer in stack.layers:
+        places += (layer.activation, *(getattr(norm, "eps", None) for norm in layer[NORM_PARTS]))
     return places

@@ -1,9 +1,5 @@
-"""Reads a model's layers as they are now, and finds what would make fusing them wrong.
+"""Reads a model's layers as they are now, and finds what would make fusing them wrong."""
 
-Nothing is kept between calls, so no change to a module or a weight can go unseen.
-"""
-
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,76 +9,101 @@ from torch import Tensor, nn
 from ...torch._mode import PLAIN_TYPES
 from .._internals import is_stock
 from .._replacement import Replacement
-from ._families import Family, Parts
-from ._stock import Inspector, UnservedError, name_of
+from ._families import Family, follow
+from ._snapshot import Snapshot
+from ._stock import NORMS, Inspector, UnservedError, name_of
 
-_PLAIN_PARTS = (*[nn.Linear] * 4, nn.LayerNorm, nn.Linear, nn.Linear, nn.LayerNorm)
 _RATES = (nn.Dropout, nn.Identity, float, int)
-_FLAGS = ("is_causal", "is_decoder", "encoder_decoder_attention")
+_DROPOUTS = ("weights_dropout", "output_dropout", "inner_dropout", "down_dropout")
+_FLAGS = ("is_decoder", "encoder_decoder_attention", "attn_logit_softcapping")
+_HEAD_SIZES = ("attention_head_size", "head_dim", "key_value_proj_dim")
 
 
 class Layer(NamedTuple):
-    query: nn.Linear
-    key: nn.Linear
-    value: nn.Linear
-    output: nn.Linear
-    attention_norm: nn.LayerNorm
-    up: nn.Linear
-    down: nn.Linear
-    feed_forward_norm: nn.LayerNorm
+    """Seven linear modules and six norms, of which the later ones may be None."""
+
+    query: Any
+    key: Any
+    value: Any
+    output: Any
+    up: Any
+    down: Any
+    gate: Any
+    attention_norm: Any
+    feed_forward_norm: Any
+    query_norm: Any
+    key_norm: Any
+    output_norm: Any
+    down_norm: Any
     activation: Callable[[Tensor], Tensor]
     module: nn.Module
+
+
+LINEAR_PARTS, NORM_PARTS = slice(0, 7), slice(7, 13)
 
 
 class Stack:
     """The layers in the order in which they run. Raises `UnservedError` unless all is stock.
 
-    A layer's result depends on its weights, which are read anew, and on what is checked here: the
-    classes of its modules, their methods, hooks and settings, the loop that calls it, and the
-    functions that Transformers and PyTorch look up by name.
+    A layer's result depends on its weights' values, which are read anew in each call, and on what
+    is checked here: the classes of its modules, their methods, hooks and settings, the loop that
+    calls it, and the functions that Transformers and PyTorch look up by name.
     """
 
-    def __init__(self, owner: nn.Module, family: Family, previous: Any) -> None:
+    def __init__(self, owner: Any, family: Family, previous: Any) -> None:
         self.family = family
         self.has_adapters = False
         self.is_training = False
-        self.has_learned_weights = False
         self.has_loose_weights = False
         """Tensors that aren't parameters, as in the replicas of `DataParallel`."""
-        self._configs = {id(config := owner.__dict__.get("config")): config}
+        self.weights: list[Tensor] = []
+        config = owner.__dict__.get("config")
+        self.is_causal = family.is_decoder and not getattr(config, "use_bidirectional_attention", 0)
+        self._configs = {id(config): config}
         self._shapes: set[tuple[Any, ...]] = set()
-        self._inspector = Inspector(owner, previous)
+        self._inspector = Inspector(owner)
+        self._inspector.check_surroundings(owner, previous)
         try:
             loop = family.layers.rpartition(".")[0]
-            if loop:
-                self._inspector.check(follow(owner, loop))
-            self._inspect(list(follow(owner, family.layers)))
+            others = [follow(owner, loop)] if loop else []
+            others += [owner.rotary_emb] if family.positions == "rotary halves" else []
+            for module in others:
+                self._inspector.check(module)
+            modules = self._inspect(list(follow(owner, family.layers)))
             self.layers = [self._read(layer) for layer in layers_of(owner, family)]
         except AttributeError as error:
             raise UnservedError(f"a layer has been rebuilt ({error})") from None
         if len(self._shapes) != 1:
-            raise UnservedError("its layers differ in their class, heads or rotation")
-        self.heads: int = self._shapes.pop()[0]
+            raise UnservedError("its layers differ in their class, heads, scaling or rotation")
+        self.heads, self.key_heads, self.head_size, self.scale, *_ = self._shapes.pop()
+        self.has_learned_weights = any(weight.requires_grad for weight in self.weights)
         self._inspector.check_attention(self._configs.values())
+        modules += [*others, follow(owner, family.layers)]
+        self._snapshot = Snapshot(owner, modules, self._configs.values(), self.weights)
 
-    def _inspect(self, modules: list[Any]) -> None:
-        check = self._inspector.check
+    def is_current(self, owner: nn.Module, previous: Any) -> bool:
+        """Whether reading the model again would give the same. That takes far longer."""
+        if not self._snapshot.is_current(owner):
+            return False
+        self._inspector.check_surroundings(owner, previous)
+        self._inspector.check_attention(self._configs.values())
+        return True
+
+    def _inspect(self, modules: list[Any]) -> list[nn.Module]:
         for module in modules:  # The list grows on the way.
-            if module is None:
-                continue
-            kind, fields = check(module), module.__dict__
+            kind, fields = self._inspector.check(module), module.__dict__
             if kind == "weights":
                 weights = fields["_parameters"].values()
-                self.has_loose_weights |= len(weights) != 2
+                self.has_loose_weights |= len(weights) != 1 + hasattr(module, "bias")
                 for weight in weights:
                     if type(weight) not in PLAIN_TYPES:
                         raise UnservedError(f"a layer has a weight of type {name_of(weight)}")
-                    if not self.has_learned_weights and weight is not None:
-                        self.has_learned_weights = weight.requires_grad
+                self.weights += (weight for weight in weights if weight is not None)
             elif kind != "activation":
                 self.has_adapters |= kind == "lora"
                 self.is_training |= fields["training"] and type(module) is not nn.Identity
-                modules += fields["_modules"].values()
+                modules += (child for child in fields["_modules"].values() if child is not None)
+        return modules
 
     def _read(self, module: nn.Module) -> Layer:
         family = self.family
@@ -92,34 +113,48 @@ class Stack:
             raise UnservedError(f"its layers have an {family.extra_step}")
         if self.is_training and _is_checkpointed_from_outside(module):
             raise UnservedError("this version of Transformers checkpoints its layers from outside")
-        parts = [follow(module, path) for path in family.parts[:9]]
-        if tuple(map(type, parts[:8])) != _PLAIN_PARTS:
-            for role, part, plain in zip(Parts._fields, parts, _PLAIN_PARTS, strict=False):
-                if type(part) is not plain and self._inspector.check(part) != "lora":
-                    raise UnservedError(f"a layer's {role} is of type {name_of(part)}")
-        if not (isinstance(parts[8], nn.Module) or is_stock(parts[8])):
+        dropper = follow(module, family.drop_path) if family.drop_path else None
+        if dropper is not None and type(dropper) is not nn.Identity and dropper.training:
+            raise UnservedError("it drops the layers of whole rows at random")
+        paths = [getattr(family.parts, role) for role in Layer._fields[:-1]]
+        layer = Layer(*(path and follow(module, path) for path in paths), module)  # type: ignore[call-arg]
+        for index, (role, part) in enumerate(zip(Layer._fields[:-2], layer, strict=False)):
+            if index < LINEAR_PARTS.stop:
+                is_known = type(part) is nn.Linear or self._inspector.kind(part) == "lora"
+            else:
+                is_known = type(part).__name__ in NORMS
+            if paths[index] is not None and not is_known:
+                raise UnservedError(f"a layer's {role} is of type {name_of(part)}")
+        if not (isinstance(layer.activation, nn.Module) or is_stock(layer.activation)):
             raise UnservedError("a layer's activation is a function that maskwise doesn't know")
-        for path in filter(None, family.parts[10:]):
+        for path in filter(None, (getattr(family.parts, role) for role in _DROPOUTS)):
             if not isinstance(rate := follow(module, path), _RATES):
                 raise UnservedError(f"a layer's dropout is of type {name_of(rate)}")
-        self._read_attention(module, parts[0])
-        return Layer(*parts, module)  # type: ignore[call-arg]
+        self._read_attention(layer)
+        return layer
 
-    def _read_attention(self, layer: nn.Module, query: Any) -> None:
-        path, _, name = self.family.parts.heads.rpartition(".")
-        attention = follow(layer, path)
-        fields = attention.__dict__
-        heads, size = fields[name], fields.get("attention_head_size") or fields.get("head_dim")
+    def _read_attention(self, layer: Layer) -> None:
+        parts = self.family.parts
+        path, _, name = parts.heads.rpartition(".")
+        fields = follow(layer.module, path).__dict__
         for flag in _FLAGS:
-            if fields.get(flag) or layer.__dict__.get(flag):
+            if fields.get(flag) or layer.module.__dict__.get(flag):
                 raise UnservedError(f"{flag} is set in a layer")
-        if not size or heads * size != query.weight.shape[0]:
+        if bool(fields.get("is_causal")) != self.is_causal:
+            raise UnservedError("is_causal has been changed in a layer")
+        size = next(filter(None, map(fields.get, _HEAD_SIZES)), 0)
+        shares = 3 if parts.query == parts.key else 1
+        width, key_width = (x.weight.shape[0] // shares for x in (layer.query, layer.key))
+        heads = width // max(size, 1) if name == "head_dim" else fields[name]
+        if not size or heads * size != width:
             raise UnservedError("a layer's heads don't fit its weights")
-        scale = fields.get("scaling", fields.get("scale", size**-0.5))
-        is_learned = fields["_parameters"] or fields["_buffers"]
-        if is_learned or not isinstance(scale, float) or not math.isclose(scale, size**-0.5):
+        usual = 1.0 if self.family.has_own_scale else size**-0.5
+        scale = fields.get("scaling", fields.get("scale", usual))
+        is_fixed = isinstance(scale, float) and not (fields["_parameters"] or fields["_buffers"])
+        if not (is_fixed and (self.family.has_own_scale or math.isclose(scale, usual))):
             raise UnservedError("a layer's scaling has been changed")
-        self._shapes.add((heads, size, type(layer), fields.get("rotary_value")))
+        shape = heads, key_width // size, size, scale
+        self._shapes.add((*shape, type(layer.module), fields.get("rotary_value")))
         self._configs[id(fields.get("config"))] = fields.get("config")
 
 
@@ -131,22 +166,6 @@ def layers_of(owner: nn.Module, family: Family) -> list[nn.Module]:
     turns = config.num_hidden_layers / config.num_hidden_groups
     groups = [modules[int(step / turns)] for step in range(config.num_hidden_layers)]
     return [layer for group in groups for layer in group.albert_layers]
-
-
-def follow(module: nn.Module, path: str) -> Any:
-    """Looking among the children first is several times faster than `getattr`."""
-    found: Any = module
-    for name in _names(path):
-        try:
-            found = found._modules[name]
-        except (KeyError, AttributeError):
-            found = getattr(found, name)
-    return found
-
-
-@functools.cache
-def _names(path: str) -> list[str]:
-    return path.split(".")
 
 
 def _is_checkpointed_from_outside(layer: nn.Module) -> bool:

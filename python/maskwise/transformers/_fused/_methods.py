@@ -12,9 +12,11 @@ from .._internals import NAME, implementation, takes_4d_masks
 from .._replacement import Replacement
 from .._structure import warn
 from ._call import Call
-from ._families import Family, Reads, family_of, source_of
+from ._families import Family, family_of, source_of
 from ._graphs import Graphs
 from ._layers import Stack
+from ._native import Library
+from ._readers import Reads, read_in
 from ._stock import UnservedError
 
 # Arguments that a model passes on to its attention, where they may change the result.
@@ -22,13 +24,17 @@ _UNSERVED = (
     *("cache", "past_key_values", "head_mask", "indices", "position_bias"),
     *("s_aux", "sinks", "sliding_window", "softcap"),
 )
+_NO_INT8 = (
+    "computes in the model's dtype, because int8 is for inference on a CPU: in eval mode, with no "
+    "gradient to record, and without autocast or float64"
+)
 
 
 class Route(NamedTuple):
     """How a fused encoder computed a call."""
 
     name: str
-    """``"library"``, ``"graph"``, ``"packed"``, or ``"unfused"`` for the model's own layers."""
+    """``"int8"``, ``"library"``, ``"graph"``, ``"packed"``, or ``"unfused"`` for its own layers."""
     reason: str | None = None
     """The notice, if something kept the call from a faster route."""
 
@@ -44,11 +50,19 @@ class ModelForward(Watch):
 
     is_fused = True
 
-    def __init__(self, module: nn.Module, previous: Any, reads: int = Reads.POOLED) -> None:
-        super().__init__(module, previous, int(reads))
+    def __init__(
+        self,
+        module: nn.Module,
+        previous: Any,
+        reads: int = Reads.POOLED,
+        precision: str | None = None,
+    ) -> None:
+        super().__init__(module, previous, int(reads), precision)
         self.route: Route | None = None
         self._reads = Reads(reads)
         self._takes_4d_masks = takes_4d_masks(source_of(type(module)).__module__)
+        self._stack: Stack | None = None
+        self._library = Library(is_int8=precision == "int8")
         self._graphs = Graphs()
         self._noticed: set[str] = set()
 
@@ -66,7 +80,7 @@ class ModelForward(Watch):
         name = implementation(forward.config)
         if forward.ids is None or name == NAME:
             return super().run(forward)
-        if not passes_mask_on or name not in ("eager", "sdpa"):
+        if not passes_mask_on or name not in ("eager", "sdpa") or (family and family.has_windows):
             forward.refuse_packing(f"it {message}")
             return super().run(forward)
         forward.is_served = True
@@ -76,23 +90,40 @@ class ModelForward(Watch):
         model, arguments, ids = forward.model, forward.arguments, forward.ids
         if family is None:
             raise UnservedError("it has been set up as a decoder, or its class has changed")
-        if _option(forward, "output_attentions"):
+        if forward.option("output_attentions"):
             raise UnservedError("output_attentions asks for weights that maskwise never forms")
-        if _option(forward, "is_causal"):
-            raise UnservedError("is_causal is set")
+        if family.is_decoder and arguments.get("use_cache"):
+            raise UnservedError("use_cache asks for keys and values that maskwise doesn't keep")
         for name in _UNSERVED:
             if arguments.get(name) is not None:
                 raise UnservedError(f"it was given {'a cache' if name == 'cache' else name}")
-        stack = Stack(model, family, self.previous)
+        stack, self._stack = self._stack, None
+        if (
+            stack is None
+            or stack.family is not family
+            or not stack.is_current(model, self.previous)
+        ):
+            stack = Stack(model, family, self.previous)
+        self._stack = stack
+        if forward.option("is_causal") and not stack.is_causal:
+            raise UnservedError("is_causal is set")
+        reads = read_in(forward, family, self._reads)
+        call = forward.fused_call = Call(forward, stack, reads, self._library, self._graphs)
         changes, mask = {}, arguments.get("attention_mask")
         if mask is None and ids is not None:
             mask = torch.ones_like(ids)
-        if passes_mask_on and isinstance(mask, Tensor) and mask.ndim == 2:
+        elif mask is None and family.has_windows:
+            tokens = arguments.get("input_ids")
+            tokens = arguments.get("inputs_embeds") if tokens is None else tokens
+            mask = None if tokens is None else tokens.new_ones(tokens.shape[:2])
+        if (
+            passes_mask_on
+            and isinstance(mask, Tensor)
+            and mask.ndim == 2
+            and not call.builds_own_masks
+        ):
             # Transformers hands a 4-D mask on as it is, and would make L x L entries of a 2-D one.
             changes["attention_mask"] = mask.bool()[:, None, None]
-        wants_all_states = bool(_option(forward, "output_hidden_states"))
-        reads = self._what_is_read(forward, family)
-        call = forward.fused_call = Call(model, stack, ids, reads, wants_all_states, self._graphs)
         try:
             output = call.finish(super().run(forward, **changes))
         finally:
@@ -101,16 +132,10 @@ class ModelForward(Watch):
         self._take(Route(call.route, call.notice))
         return output
 
-    def _what_is_read(self, forward: Forward, family: Family) -> Reads:
-        if self._reads in (Reads.NONE, Reads.ALL):
-            return self._reads
-        children = forward.model._modules
-        if children.get(family.mixer) is not None or _has_labels_at_padding(forward.outer):
-            return Reads.ALL
-        has_no_reader = self._reads is Reads.POOLED and children.get("pooler") is None
-        return Reads.NONE if has_no_reader else self._reads
-
     def _take(self, route: Route) -> None:
+        if self._library.is_int8 and route.name != "int8":
+            reason = f"{route.reason}. So it doesn't compute in int8" if route.reason else _NO_INT8
+            route = Route(route.name, reason)
         self.route = route
         if route.reason is not None and (
             is_dynamo_compiling() or route.reason not in self._noticed
@@ -146,22 +171,6 @@ class PositionBias(Replacement):
 
 def _current_call() -> Call | None:
     return None if is_dynamo_compiling() else getattr(innermost_forward(), "fused_call", None)
-
-
-def _option(forward: Forward, name: str) -> Any:
-    value = forward.arguments.get(name)
-    return getattr(forward.config, name, None) if value is None else value
-
-
-def _has_labels_at_padding(head: Forward | None) -> bool:
-    if head is None or "decoder_input_ids" in head.names:
-        return False
-    labels, mask = head.arguments.get("labels"), head.arguments.get("attention_mask")
-    if not (isinstance(labels, Tensor) and isinstance(mask, Tensor)):
-        return False
-    return labels.shape == mask.shape and bool(
-        ((mask == 0).to(labels.device) & (labels != -100)).any()
-    )
 
 
 def _between_documents(ids: Tensor, forward: Forward) -> Tensor:

@@ -1,6 +1,8 @@
 """Inference on a CPU: the whole stack in one call of the compiled library."""
 
-from collections.abc import Sequence
+import threading
+import weakref
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from ... import _core
 from ..._base.arrays import Descriptor, describe_optional, describe_tensor
 from ..._base.threads import torch_threads
 from ..._masks import NO_MASK, lower
-from ._batch import Batch
-from ._layers import Layer, Stack
+from ._batch import Batch, Reach
+from ._families import Parts
+from ._layers import LINEAR_PARTS, NORM_PARTS, Layer, Stack
+from ._stock import NORMS
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -29,6 +33,7 @@ _ACTIVATIONS: dict[type, int] = {
     nn.SiLU: _SILU,
     nn.ReLU: _RELU,
 }
+_version = attrgetter("_version")
 
 
 def activation_code(activation: object) -> int | None:
@@ -43,44 +48,105 @@ def activation_code(activation: object) -> int | None:
     return code if is_gelu and getattr(inner, "keywords", {}) == options else None
 
 
-def run(
-    stack: Stack, layers: Sequence[Layer], hidden: Tensor, batch: Batch, results: int
-) -> list[Tensor]:
-    """Returns the states after each of the last `results` layers."""
-    mask = batch.mask(batch.ids)
-    native_mask, _held = NO_MASK if mask is None else lower(mask, hidden)
-    rotary = None
-    if batch.rotary is not None:
-        sines, cosines, turns_values = batch.rotary
-        rotary = describe_tensor(sines, "sines"), describe_tensor(cosines, "cosines"), turns_values
-    outputs = [hidden.new_empty(hidden.shape) for _ in range(results)]
-    _core.encode(
-        [_describe_layer(layer) for layer in layers],
-        (
-            describe_tensor(hidden, "hidden_states"),
-            describe_optional(batch.real, "attention_mask"),
-            native_mask,
-            describe_optional(batch.bias, "position_bias"),
-            rotary,
-        ),
-        stack.heads,
-        stack.family.norms_first,
-        torch_threads(),
-        [describe_tensor(output, "output") for output in outputs],
-    )
-    return outputs
+def unknown_activation(stack: Stack) -> object:
+    return next((x.activation for x in stack.layers if activation_code(x.activation) is None), None)
 
 
-def _describe_layer(layer: Layer) -> Any:
-    query, key, value, output, first_norm, up, down, second_norm = map(_weights, layer[:8])
-    first = (*first_norm, layer.attention_norm.eps)
-    second = (*second_norm, layer.feed_forward_norm.eps)
-    return query, key, value, output, first, up, down, second, activation_code(layer.activation)
+class Library:
+    """One model's layers as the library takes them, with their int8 copies if it has those."""
+
+    def __init__(self, is_int8: bool) -> None:
+        self.is_int8 = is_int8
+        self._lock = threading.Lock()
+        self._described: _Described | None = None
+
+    def run(
+        self, stack: Stack, indices: range, hidden: Tensor, batch: Batch, results: int
+    ) -> list[Tensor]:
+        """Returns the states after each of the last `results` layers."""
+        with self._lock:
+            described = self._described
+            if described is None or not described.is_current(stack):
+                self._described = described = _Described(stack, self.is_int8, described)
+        mask = batch.mask(batch.ids)
+        native_mask, _held = NO_MASK if mask is None else lower(mask, hidden)
+        reaches = {kind: _describe_reach(reach) for kind, reach in batch.reaches.items()}
+        outputs = [hidden.new_empty(hidden.shape) for _ in range(results)]
+        _core.encode(
+            described.layers,
+            [(index, *reaches[batch.kind_of(index)]) for index in indices],
+            (
+                describe_tensor(hidden, "hidden_states"),
+                describe_optional(batch.real, "attention_mask"),
+                native_mask,
+                describe_optional(batch.bias, "position_bias"),
+            ),
+            torch_threads(),
+            [describe_tensor(output, "output") for output in outputs],
+        )
+        return outputs
 
 
-def _weights(module: Any) -> tuple[Descriptor | None, Descriptor | None]:
-    weight, bias = module._parameters["weight"], module._parameters["bias"]
-    return (
-        None if weight is None else describe_tensor(weight, "a layer's weight"),
-        None if bias is None else describe_tensor(bias, "a layer's bias"),
-    )
+class _Described:
+    """An int8 copy is made again if PyTorch counts a write to its weight, or a sample differs."""
+
+    def __init__(self, stack: Stack, is_int8: bool, before: "_Described | None") -> None:
+        self._stack = weakref.ref(stack)
+        self._is_int8 = is_int8
+        self._counted = [
+            x for x in stack.weights if is_int8 and x.ndim == 2 and not x.is_inference()
+        ]
+        self._versions = list(map(_version, self._counted))
+        self._copies: dict[object, _core.Int8Weight] = {}
+        self._earlier = {} if before is None else before._copies
+        self.layers = _core.Layers(
+            [self._layer(layer, stack.family.parts) for layer in stack.layers],
+            *(stack.heads, stack.key_heads, stack.scale, stack.family.norms_first),
+        )
+        self._earlier = {}
+
+    def is_current(self, stack: Stack) -> bool:
+        return (
+            self._stack() is stack
+            and list(map(_version, self._counted)) == self._versions
+            and self.layers.resemble_their_weights()
+        )
+
+    def _layer(self, layer: Layer, parts: Parts) -> Any:
+        paths = [getattr(parts, role) for role in Layer._fields[LINEAR_PARTS]]
+        linears = [
+            path and self._linear(layer[index], paths[:index].count(path), paths.count(path))
+            for index, path in enumerate(paths)
+        ]
+        norms = [None if norm is None else _norm(norm) for norm in layer[NORM_PARTS]]
+        return linears, norms, activation_code(layer.activation)
+
+    def _linear(self, module: nn.Linear, share: int, shares: int) -> Any:
+        weight = _describe(module.weight, share, shares)
+        bias = None if module.bias is None else _describe(module.bias, share, shares)
+        if not self._is_int8:
+            return weight, bias, None
+        key = weight[:4], module.weight.is_inference() or _version(module.weight)
+        copy = self._copies.get(key) or self._earlier.pop(key, None)
+        if copy is None or not copy.resembles(weight):
+            copy = _core.quantize(weight, torch_threads())
+        self._copies[key] = copy
+        return weight, bias, copy
+
+
+def _describe(weight: Tensor, share: int = 0, shares: int = 1) -> Descriptor:
+    return describe_tensor(weight.detach().chunk(shares)[share], "a layer's weight")
+
+
+def _norm(module: nn.Module) -> Any:
+    kind = NORMS[type(module).__name__]
+    arrays = map(module._parameters.get, (kind.weight, "bias"))
+    weight, bias = (None if array is None else _describe(array) for array in arrays)
+    return weight, bias, getattr(module, kind.epsilon or "", 0), kind.code, kind.adds_one
+
+
+def _describe_reach(reach: Reach) -> Any:
+    if reach.rotary is None:
+        return reach
+    tables = (describe_tensor(table, "position_embeddings") for table in reach.rotary[:2])
+    return reach.left, reach.right, (*tables, *reach.rotary[2:])

@@ -4,32 +4,32 @@ This is differentiable and runs on any device.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from .._internals import checkpoint_function
-from ._layers import Layer, Stack, follow
+from ._families import follow
+from ._layers import Layer, Stack
 
-Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-"""Takes q, k and v as ``[1, T, H, D]``, and the dropout probability."""
+Attend: TypeAlias = Callable[..., Tensor]
+"""Takes a layer's index, q, k and v as ``[1, T, H, D]``, and the options of `attention`."""
 
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
 
 
-def run(
-    stack: Stack, layers: Sequence[Layer], tokens: Tensor, attend: Attend, results: int
-) -> list[Tensor]:
+def run(stack: Stack, indices: range, tokens: Tensor, attend: Attend, results: int) -> list[Tensor]:
     """Returns the states after each of the last `results` layers."""
     outputs = []
-    for index, layer in enumerate(layers):
-        step = functools.partial(_run_layer, stack, layer, attend)
+    for index in indices:
+        layer = stack.layers[index]
+        step = functools.partial(_run_layer, stack, layer, functools.partial(attend, index))
         checkpoint = checkpoint_function(layer.module) if torch.is_grad_enabled() else None
         tokens = step(tokens) if checkpoint is None else checkpoint(step, tokens)
-        if index >= len(layers) - results:
+        if index >= indices.stop - results:
             outputs.append(tokens)
     return outputs
 
@@ -42,13 +42,24 @@ def _run_layer(stack: Stack, layer: Layer, attend: Attend, tokens: Tensor) -> Te
         return dropout(states, rate) if rate else states
 
     def self_attention(states: Tensor) -> Tensor:
-        q, k, v = (linear(states).unflatten(2, (stack.heads, -1)) for linear in layer[:3])
-        heads = attend(q, k, v, _rate(layer.module, parts.weights_dropout))
-        return drop(layer.output(heads.flatten(2)), parts.output_dropout)
+        if parts.query == parts.key:
+            rows = layer.query(states).chunk(3, -1)
+        else:
+            rows = [linear(states) for linear in layer[:3]]
+        q, k, v = (each.unflatten(2, (-1, stack.head_size)) for each in rows)
+        q, k = _maybe(layer.query_norm, q), _maybe(layer.key_norm, k)
+        rate = _rate(layer.module, parts.weights_dropout)
+        heads = attend(q, k, v, dropout=rate, scale=stack.scale)
+        return drop(_maybe(layer.output_norm, layer.output(heads.flatten(2))), parts.output_dropout)
 
     def feed_forward(states: Tensor) -> Tensor:
-        inner = drop(layer.activation(layer.up(states)), parts.inner_dropout)
-        return drop(layer.down(inner), parts.down_dropout)
+        if parts.gate == parts.up:
+            inner, gate = layer.up(states).chunk(2, -1)
+        else:
+            inner, gate = layer.up(states), None if layer.gate is None else layer.gate(states)
+        inner = layer.activation(inner) if gate is None else layer.activation(inner) * gate
+        result = layer.down(drop(inner, parts.inner_dropout))
+        return drop(_maybe(layer.down_norm, result), parts.down_dropout)
 
     steps = (self_attention, layer.attention_norm), (feed_forward, layer.feed_forward_norm)
     for step, norm in steps:
@@ -59,6 +70,10 @@ def _run_layer(stack: Stack, layer: Layer, attend: Attend, tokens: Tensor) -> Te
     if stack.family.clamps_float16 and tokens.dtype is torch.float16:
         tokens = tokens.clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT)
     return tokens
+
+
+def _maybe(norm: Any, states: Tensor) -> Any:
+    return states if norm is None else norm(states)
 
 
 def _rate(layer: nn.Module, path: str | None) -> float:

@@ -1,26 +1,31 @@
 """A batch's real tokens as one row, ``[1, T, ...]``, and attention among them."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ... import Plan, attention, dense, plan, ragged
-from ._batch import Batch
+from ... import Mask, Plan, attention, dense, plan, ragged, window
+from ._batch import Batch, Reach
+
+_ALL = Reach()
 
 
 class Sequences:
-    """Tokens that see all others of their sequence, and no more."""
+    """Tokens that see the others of their sequence, and no more."""
 
     def __init__(self, offsets: Tensor, keys: Tensor | None = None) -> None:
         self._mask = ragged(offsets) if keys is None else ragged(offsets) & dense(keys)
-        self._plan: Plan | None = None
+        self._plans: dict[object, Plan] = {}
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        if self._plan is None:
-            self._plan = plan(self._mask, q, k, layout="bshd")
-        return attention(q, k, v, self._plan, dropout=dropout, layout="bshd")
+    def attend(
+        self, index: int, q: Tensor, k: Tensor, v: Tensor, reach: Reach = _ALL, **options: Any
+    ) -> Tensor:
+        if reach[:2] not in self._plans:
+            self._plans[reach[:2]] = plan(_within(reach, self._mask), q, k, layout="bshd")
+        return attention(q, k, v, self._plans[reach[:2]], layout="bshd", **options)
 
 
 class Packing:
@@ -37,7 +42,13 @@ class Packing:
     def is_plain(self) -> bool:
         """Whether `offsets` say all that attention needs to know."""
         batch = self._batch
-        return all(x is None for x in (batch.keys, batch.pairs, batch.bias, batch.rotary))
+        parts = (
+            batch.keys,
+            batch.pairs,
+            batch.bias,
+            *(x for y in batch.reaches.values() for x in y),
+        )
+        return all(x is None for x in parts)
 
     def pack(self, padded: Tensor) -> Tensor:
         tokens = padded.flatten(0, 1)
@@ -63,31 +74,35 @@ class Packing:
             return torch.arange(self._rows + 1, device=self._device) * self._length
         return pad(lengths.cumsum(0), (1, 0))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         batch = self._batch
-        if batch.rotary is not None:
-            q, k = self._turn(q), self._turn(k)
-            v = self._turn(v) if batch.rotary.turns_values else v
+        reach = batch.reaches[batch.kind_of(index)]
+        if (rotary := reach.rotary) is not None:
+            sines, cosines = (self.pack(table)[:, :, None].to(v.dtype) for table in rotary[:2])
+            turn = functools.partial(_turn, sines, cosines, rotary.pairs_halves)
+            q, k, v = turn(q), turn(k), turn(v) if rotary.turns_values else v
         if batch.pairs is None and batch.bias is None:
-            return self._sequences(q, k, v, dropout)
-        # An array over pairs goes by position, so attention alone works in the padded shape.
+            return self._sequences.attend(index, q, k, v, reach, **options)
+        # An array over pairs goes by position, so attention alone works in the padded shape. No
+        # window comes with one.
         ids = batch.ids
         if batch.real is not None:
             ids = torch.where(batch.real, 0 if ids is None else ids, -1)
         q, k, v = map(self.unpack, (q, k, v))
         mask = batch.mask(ids)
-        return self.pack(attention(q, k, v, mask, bias=batch.bias, dropout=dropout, layout="bshd"))
+        return self.pack(attention(q, k, v, mask, bias=batch.bias, layout="bshd", **options))
 
     @functools.cached_property
     def _sequences(self) -> Sequences:
         keys = self._batch.keys
         return Sequences(self.offsets, None if keys is None else self.pack(keys))
 
-    def _turn(self, heads: Tensor) -> Tensor:
-        assert self._batch.rotary is not None
-        sines, cosines = (
-            self.pack(table.expand(self._rows, -1, -1))[:, :, None].to(heads.dtype)
-            for table in self._batch.rotary[:2]
-        )
-        x, y = heads[..., 0::2], heads[..., 1::2]
-        return torch.stack((x * cosines - y * sines, y * cosines + x * sines), -1).flatten(-2)
+
+def _within(reach: Reach, mask: Mask) -> Mask:
+    return mask if reach[:2] == (None, None) else mask & window(reach.left, reach.right)
+
+
+def _turn(sines: Tensor, cosines: Tensor, pairs_halves: bool, heads: Tensor) -> Tensor:
+    axis, shape = (-2, (2, -1)) if pairs_halves else (-1, (-1, 2))
+    x, y = heads.to(sines.dtype).unflatten(-1, shape).unbind(axis)
+    return torch.stack((x * cosines - y * sines, y * cosines + x * sines), axis).flatten(-2)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torch import nn
 
@@ -24,16 +24,38 @@ _FUNCTIONS = ("dropout", "gelu", "layer_norm", "linear", "relu", "silu", "softma
 _IDLE = ("__", "_init", "_freeze", "extra_", "freeze", "get_", "kernel_", "resize_", "set_")
 
 
+class NormKind(NamedTuple):
+    code: int
+    """In the C++ enumeration NormKind."""
+    epsilon: str | None
+    weight: str = "weight"
+    adds_one: bool = False
+
+
+NORMS = {
+    "LayerNorm": NormKind(0, "eps"),
+    **dict.fromkeys(
+        ("EuroBertRMSNorm", "Qwen3RMSNorm", "T5LayerNorm"), NormKind(1, "variance_epsilon")
+    ),
+    "Gemma3RMSNorm": NormKind(1, "eps", adds_one=True),
+    "Dinov2LayerScale": NormKind(2, None, "lambda1"),
+    "Identity": NormKind(2, None),
+}
+
+
 class UnservedError(Exception):
     """The call has to go through the model's own layers. The message completes "because ..."."""
 
 
 class Inspector:
-    """Serves one call. Making it checks the process, and the model apart from its layers."""
+    """Serves one reading of a model."""
 
-    def __init__(self, owner: nn.Module, previous: Any) -> None:
+    def __init__(self, owner: nn.Module) -> None:
         self._source = source_of(type(owner)).__module__
         self._classes: dict[type, tuple[Kind, frozenset[str]]] = {}
+
+    def check_surroundings(self, owner: nn.Module, previous: Any) -> None:
+        """The process, and the model apart from its layers."""
         for name in _GLOBAL_HOOKS:
             if not all(map(collects_outputs, getattr(torch_private, name).values())):
                 raise UnservedError("a hook is registered for all modules")
@@ -47,10 +69,13 @@ class Inspector:
             raise UnservedError("its forward method has been replaced")
         _check_own(owner, _check_class(type(owner)) - {"forward", "_compiled_call_impl"})
 
+    def kind(self, part: Any) -> Kind | None:
+        return _kind_of(part.__class__, self._source)
+
     def check(self, module: Any) -> Kind:
         fields, known = module.__dict__, self._classes.get(type(module))
         if known is None:
-            kind = _kind_of(module.__class__, self._source)
+            kind = self.kind(module)
             if kind is None:
                 raise UnservedError(f"it has a module of type {name_of(module)}")
             known = self._classes[type(module)] = kind, _check_class(type(module))
@@ -79,8 +104,11 @@ def name_of(value: object) -> str:
 @functools.cache
 def _kind_of(module_type: type, model_source: str) -> Kind | None:
     source = module_type.__module__
-    if module_type in (nn.Linear, nn.LayerNorm):
+    is_norm = source == model_source and module_type.__name__ in NORMS
+    if is_norm or module_type in (nn.Linear, nn.LayerNorm):
         return "weights"
+    if module_type is nn.Embedding:  # T5's relative bias, which its own code looks up.
+        return "activation"
     if f"{source}.{module_type.__name__}" in _LORA:
         return "lora"
     if source == model_source or module_type in _CONTAINERS:
@@ -89,7 +117,7 @@ def _kind_of(module_type: type, model_source: str) -> Kind | None:
 
 
 @functools.cache
-def _methods_of(module_type: Any) -> frozenset[str]:
+def methods_of(module_type: Any) -> frozenset[str]:
     """Those that its forward pass may call, and the attribute by which `compile` replaces it."""
     source = source_of(module_type)
     own = vars(source) if source.__module__.startswith("transformers.models.") else ()
@@ -98,7 +126,7 @@ def _methods_of(module_type: Any) -> frozenset[str]:
 
 
 def _check_class(module_type: type) -> frozenset[str]:
-    methods = _methods_of(module_type)
+    methods = methods_of(module_type)
     for name in methods:
         method = getattr(module_type, name)
         if method is not None and not is_stock(method):

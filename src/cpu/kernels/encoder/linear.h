@@ -3,7 +3,9 @@
 
 #include "cpu/kernels/common/product.h"
 #include "cpu/kernels/encoder/linear_results.h"
+#include "cpu/kernels/encoder/quantize.h"
 #include "cpu/kernels/encoder/spare_tokens.h"
+#include "cpu/kernels/encoder/token_steps.h"
 
 namespace maskwise::detail::cpu::MASKWISE_ISA {
 
@@ -149,10 +151,14 @@ class LinearKernel {
 inline constexpr EncoderKernels kEncoderKernels = {
     .panel_tokens = kPanelTokens,
     .tile_outputs = LinearKernel::kOutputs,
+    .depth = kLinearDepth,
     .block_bytes = Index{kVectorTokens == 16 ? 512 : 192} << 10,
     .read = read_lanes,
     .write = write_lanes,
     .normalize = normalize_lanes,
+    .multiply = multiply_lanes,
+    .turn = turn_lanes,
+    .quantize = quantize_lanes,
     .project = LinearKernel::run};
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

@@ -27,8 +27,7 @@ inline void prefetch_copy(const LinearPart& part, Index first_token) {
   const Index size = part.outputs.size();
   for (Index token = first_token + (within / size); token < last_token;
        token += kCopiedOutputs / size) {
-    const auto* row = reinterpret_cast<const float*>(projection.copy[token].data);
-    for (Index output = first; output < end; output += kLineElements<float>) prefetch(row + output);
+    prefetch_row(projection.copy[token].part({first, end}), 0);
   }
 }
 

@@ -1,7 +1,5 @@
-// The encoder's states with tokens in the lanes: moving them from and to rows, and their norm.
+// The encoder's states with tokens in the lanes: moving them from and to rows.
 #pragma once
-
-#include <cmath>
 
 #include "cpu/encoder.h"
 #include "cpu/kernels/encoder/weights.h"
@@ -48,7 +46,7 @@ inline void read_lanes(const TokenRows& from, const TokenLanes& to, Range tokens
     const Matrix<float> lanes = panel_at(to, first);
     for (Index lane = 0; lane < kVectorTokens; ++lane) {
       if (first + lane < tokens.end) {
-        load_row(from[first + lane], rows[lane]);
+        load_weights(from[first + lane], rows[lane]);
       } else {
         clear(rows[lane], to.features);
       }
@@ -74,70 +72,6 @@ inline void write_lanes(const TokenLanes& from, const TokenRows& to, Range token
       store_row(rows[lane], to[first + lane].part(features));
     }
   }
-}
-
-/// Each lane's mean of `term(state, vector)` over a panel's features. Summing in groups keeps the
-/// rounding error of a wide layer small.
-template <int kVectors, class Term>
-MASKWISE_INLINE void average(Matrix<float> panel, Index features, const Term& term,
-                             Vec<float> (&means)[kVectors]) {
-  using V = Vec<float>;
-  constexpr Index kGroup = 32;
-  for (V& mean : means) mean = V(0);
-  for (Index first = 0; first < features; first += kGroup) {
-    V sums[kVectors];
-    for (V& sum : sums) sum = V(0);
-    for (Index feature = first; feature < first + kGroup && feature < features; ++feature) {
-      MASKWISE_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector) {
-        const V state = V::load(panel[feature] + (vector * kVectorTokens));
-        sums[vector] = sums[vector] + term(state, vector);
-      }
-    }
-    for (int vector = 0; vector < kVectors; ++vector) means[vector] = means[vector] + sums[vector];
-  }
-  for (V& mean : means) mean = mean / V(static_cast<float>(features));
-}
-
-/// A norm's weight or bias as floats.
-inline const float* load_or_fill(Scratch& scratch, const Row& row, Index size, float missing) {
-  auto* values = scratch.take<float>(padded(size));
-  if (row.data != nullptr) load_weights(row, values);
-  for (Index index = 0; row.data == nullptr && index < size; ++index) values[index] = missing;
-  return values;
-}
-
-inline void normalize_lanes(const Norm& norm, const TokenLanes& from, const TokenLanes& to,
-                            Range tokens) {
-  using V = Vec<float>;
-  Scratch scratch;
-  const Index features = from.features;
-  const float* weight = load_or_fill(scratch, norm.weight, features, 1);
-  const float* bias = load_or_fill(scratch, norm.bias, features, 0);
-  const Matrix<float> states = panel_at(from, tokens.begin);
-  const Matrix<float> results = panel_at(to, tokens.begin);
-  with_vectors_for(tokens.size(), [&]<int kVectors>() {
-    V means[kVectors];
-    V scales[kVectors];
-    const auto square = [&](V x, int vector) { return (x - means[vector]) * (x - means[vector]); };
-    average(states, features, [](V x, int) { return x; }, means);
-    average(states, features, square, scales);
-    for (V& scale : scales) {
-      float lanes[kVectorTokens];
-      scale.store(lanes);
-      for (float& lane : lanes)
-        lane = static_cast<float>(1 / std::sqrt(double{lane} + norm.epsilon));
-      scale = V::load(lanes);
-    }
-    for (Index feature = 0; feature < features; ++feature) {
-      MASKWISE_UNROLL
-      for (int vector = 0; vector < kVectors; ++vector) {
-        const Index lane = vector * kVectorTokens;
-        const V unit = (V::load(states[feature] + lane) - means[vector]) * scales[vector];
-        fma(unit, V(weight[feature]), V(bias[feature])).store(results[feature] + lane);
-      }
-    }
-  });
 }
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA
