@@ -51,8 +51,8 @@ foreach(shard RANGE 1 ${shards})
 endforeach()
 
 add_test_program(
-  internal_tests internals/dropout_test.cpp internals/dtype_test.cpp internals/key_sets_test.cpp
-  internals/parallel_test.cpp internals/planner_test.cpp internals/span_algebra_test.cpp)
+  internal_tests internals/dropout_test.cpp internals/dtype_test.cpp internals/int8_test.cpp
+  internals/key_sets_test.cpp internals/parallel_test.cpp internals/planner_test.cpp internals/span_algebra_test.cpp)
 target_include_directories(internal_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_test(NAME internals COMMAND internal_tests --gtest_brief=1)
 

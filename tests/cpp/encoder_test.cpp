@@ -91,6 +91,60 @@ TEST_P(AnyEncoder, MatchesReference) {
   expect_matches(call, random.between(1, sizes.layers));
 }
 
+EncoderCall modern_call(Random& random) {
+  const Index group = random.between(1, 3);
+  const EncoderSizes sizes{.batch = random.between(1, 4),
+                           .length = random.between(1, 60),
+                           .width = random.pick<Index>({24, 48, 130}),
+                           .heads = group * random.between(1, 2),
+                           .head_size = random.pick<Index>({8, 16, 26}),
+                           .inner = random.between(20, 150),
+                           .layers = random.between(1, 2),
+                           .group = group};
+  EncoderCall call(sizes, random, true);
+  call.add_options(random);
+  call.options.norm_order = random.pick({NormOrder::kPost, NormOrder::kPre});
+  call.options.runtime.threads = random.pick({1, 2, 3});
+  if (random.chance(0.5)) add_padding(call, random, 0.8);
+  if (random.chance(0.3)) {
+    call.bias = random_array(random, {1, sizes.heads, sizes.length, sizes.length}, 2, true);
+  }
+  if (random.chance(0.7)) {
+    const Axes shape{1, random.pick<Index>({1, sizes.batch}), sizes.length, sizes.head_size / 2};
+    call.sines = random_array(random, shape, 1, true);
+    call.cosines = random_array(random, shape, 1, true);
+    call.pairs_halves = random.chance(0.7);
+  }
+  return call;
+}
+
+using ModernEncoder = testing::TestWithParam<int>;
+INSTANTIATE_TEST_SUITE_P(Seeds, ModernEncoder, seeds(30));
+
+TEST_P(ModernEncoder, MatchesReference) {
+  Random random(GetParam());
+  expect_matches(modern_call(random), 1);
+}
+
+/// Each product in int8 is off by about 1% of its size.
+TEST_P(ModernEncoder, IsCloseToReferenceInInt8) {
+  Random random(GetParam());
+  EncoderCall call = modern_call(random);
+  call.is_int8 = true;
+  const std::vector<double> wanted = call.reference().back();
+  for (const InstructionSet set : available_instruction_sets()) {
+    call.options.runtime.instruction_set = set;
+    const std::vector<double> got = call.run(1)[0].values();
+    double error = 0;
+    double size = 0;
+    for (std::size_t index = 0; index < got.size(); ++index) {
+      error += std::pow(got[index] - wanted[index], 2);
+      size += std::pow(wanted[index], 2);
+    }
+    EXPECT_LE(std::sqrt(error), 0.04 * std::sqrt(size)) << name(set);
+  }
+}
+
 TEST(Encoder, SumsWideLayersInPieces) {
   Random random(1);
   for (const bool is_varied : {false, true}) {
@@ -162,6 +216,27 @@ TEST_P(EncoderOn, ResultsDoNotDependOnTheThreads) {
   EXPECT_EQ(spawning.most_workers(), 3);
 }
 
+TEST_P(EncoderOn, Int8ResultsDoNotDependOnTheThreads) {
+  Random random(4);
+  EncoderCall call({.batch = 3, .length = 70, .width = 50, .inner = 100}, random);
+  call.is_int8 = true;
+  call.options.runtime = {.threads = 1, .instruction_set = GetParam().instruction_set};
+  const std::vector<double> serial = call.run(1)[0].values();
+  for (const int threads : {2, 5}) {
+    call.options.runtime.threads = threads;
+    EXPECT_EQ(call.run(1)[0].values(), serial);
+  }
+}
+
+TEST(Int8Weight, RefusesShapesThatItCannotSum) {
+  const float one = 1;
+  for (const Index inputs : {0, (1 << 17) + 1}) {
+    EXPECT_THROW(Int8Weight({.data = &one, .rank = 2, .shape = {1, inputs}}),
+                 std::invalid_argument);
+  }
+  EXPECT_THROW(Int8Weight(view(&one, DType::kFloat32, {1})), std::invalid_argument);
+}
+
 TEST_P(EncoderOn, WeightsNeedNotBeAligned) {
   Random random(8);
   EncoderCall call({.width = 300, .layers = 4}, random, true);
@@ -186,9 +261,12 @@ TEST_P(EncoderOn, NanStaysInItsSequence) {
   EncoderCall call({}, random);
   call.options.runtime.instruction_set = GetParam().instruction_set;
   call.hidden.set({0, 1, 3, 2}, kNan);
-  const Array output = call.run(1)[0];
-  for_each_position(output.shape(),
-                    [&](const Axes& at) { EXPECT_EQ(std::isnan(output.get(at)), at[1] == 1); });
+  for (const bool is_int8 : {false, true}) {
+    call.is_int8 = is_int8;
+    const Array output = call.run(1)[0];
+    for_each_position(output.shape(),
+                      [&](const Axes& at) { EXPECT_EQ(std::isnan(output.get(at)), at[1] == 1); });
+  }
 }
 
 /// With these weights, the second half of a layer adds the activation of `up`'s bias to zeros.
@@ -266,6 +344,14 @@ TEST(Encoder, NamesABadArgumentAndWritesNothing) {
     x.inputs.rotary = {x.layers[0].up.weight, x.layers[0].up.weight};
   });
   expect_refused("outputs[0] has shape (2, 4, 8)", [](Arguments& x) { x.outputs[0].shape[1] = 4; });
+  expect_refused("key_heads is 3", [](Arguments& x) { x.options.key_heads = 3; });
+  expect_refused("layers[1] has a negative left", [](Arguments& x) { x.layers[1].left = -1; });
+  expect_refused("layers[0].gate.weight has shape (8, 12)",
+                 [](Arguments& x) { x.layers[0].gate = x.layers[0].down; });
+  expect_refused("layers[0].key.int8 is missing",
+                 [](Arguments& x) { x.layers[0].query.int8.emplace(x.layers[0].query.weight); });
+  expect_refused("layers[0].query.int8 was made from a weight of another shape",
+                 [](Arguments& x) { x.layers[0].query.int8.emplace(x.layers[0].up.weight); });
   expect_refused("1 outputs for 0 layers", [](Arguments& x) { x.layers.clear(); });
 }
 

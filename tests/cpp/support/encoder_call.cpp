@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <span>
 
 namespace maskwise::test {
 namespace {
@@ -33,16 +34,22 @@ std::vector<Vector> linear(const Parameters& parameters, const std::vector<Vecto
   return results;
 }
 
-std::vector<Vector> norm(const Parameters& parameters, std::vector<Vector> tokens) {
+std::vector<Vector> norm(const std::optional<Parameters>& given, std::vector<Vector> tokens) {
+  if (!given) return tokens;
+  const Index size = given->weight.shape()[3];
   for (Vector& token : tokens) {
-    const auto count = static_cast<double>(token.size());
-    double mean = 0;
-    double variance = 0;
-    for (const double x : token) mean += x / count;
-    for (const double x : token) variance += (x - mean) * (x - mean) / count;
-    for (Index index = 0; double& x : token) {
-      x = (x - mean) / std::sqrt(variance + kEpsilon) * parameters.weight.get({0, 0, 0, index});
-      x += bias_of(parameters, index++);
+    for (std::size_t first = 0; first < token.size(); first += size) {
+      const std::span part = std::span(token).subspan(first, size);
+      const auto count = static_cast<double>(size);
+      double mean = 0;
+      double variance = 0;
+      for (const double x : part) mean += given->kind == NormKind::kStandard ? x / count : 0;
+      for (const double x : part) variance += (x - mean) * (x - mean) / count;
+      for (Index index = 0; double& x : part) {
+        if (given->kind != NormKind::kNone) x = (x - mean) / std::sqrt(variance + kEpsilon);
+        x *= given->weight.get({0, 0, 0, index}) + (given->adds_one ? 1 : 0);
+        x += bias_of(*given, index++);
+      }
     }
   }
   return tokens;
@@ -77,7 +84,11 @@ class Row {
       for (Vector& token : inner) {
         for (double& value : token) value = activate(layer.activation, value);
       }
-      return linear(layer.down, inner);
+      const std::vector<Vector> gates = layer.gate ? linear(*layer.gate, x) : std::vector<Vector>();
+      for (std::size_t token = 0; token < gates.size(); ++token) {
+        std::ranges::transform(inner[token], gates[token], inner[token].begin(), std::multiplies());
+      }
+      return norm(layer.down_norm, linear(layer.down, inner));
     });
     for (std::size_t token = 0; token < states_.size(); ++token) {
       const Index place = ((row_ * call_.sizes.length) + positions_[token]) * call_.sizes.width;
@@ -99,10 +110,12 @@ class Row {
   std::vector<Vector> turn(std::vector<Vector> tokens, bool turns = true) const {
     if (!turns || !call_.sines || !call_.cosines) return tokens;
     for (std::size_t token = 0; token < tokens.size(); ++token) {
-      for (Index feature = 0; feature < std::ssize(tokens[token]); feature += 2) {
-        const Axes place{0, 0, positions_[token], feature % call_.sizes.head_size / 2};
+      const Index half = call_.sizes.head_size / 2;
+      for (Index pair = 0; pair < std::ssize(tokens[token]) / 2; ++pair) {
+        const Axes place{0, row_, positions_[token], pair % half};
+        const Index feature = (2 * pair) - (call_.pairs_halves ? pair % half : 0);
         double& x = tokens[token][feature];
-        double& y = tokens[token][feature + 1];
+        double& y = tokens[token][feature + (call_.pairs_halves ? half : 1)];
         const double sine = call_.sines->get(place);
         const double cosine = call_.cosines->get(place);
         std::tie(x, y) = std::pair((x * cosine) - (y * sine), (x * sine) + (y * cosine));
@@ -112,28 +125,30 @@ class Row {
   }
 
   std::vector<Vector> attend(const LayerArrays& layer, const std::vector<Vector>& x) const {
-    const std::vector<Vector> q = turn(linear(layer.query, x));
-    const std::vector<Vector> k = turn(linear(layer.key, x));
+    const std::vector<Vector> q = turn(norm(layer.query_norm, linear(layer.query, x)));
+    const std::vector<Vector> k = turn(norm(layer.key_norm, linear(layer.key, x)));
     const std::vector<Vector> v = turn(linear(layer.value, x), call_.turns_values);
     const Index size = call_.sizes.head_size;
     std::vector<Vector> out(x.size(), Vector(call_.sizes.heads * size));
     for_each_position({1, call_.sizes.heads, std::ssize(x), 1}, [&](const Axes& at) {
       const auto [unused, head, i, also_unused] = at;
       const Index first = head * size;
+      const Index shift = (head / call_.sizes.group * size) - first;  // To its key head.
       double total = 0;
       for (Index j = 0; j < std::ssize(x); ++j) {
         const Axes pair{row_, head, positions_[i], positions_[j]};
         if (call_.shown && call_.shown->get(pair) == 0) continue;
+        if (i - j > layer.left.value_or(i) || j - i > layer.right.value_or(j)) continue;
         double score = 0;
-        for (Index d = first; d < first + size; ++d) score += q[i][d] * k[j][d];
-        score /= std::sqrt(size);
+        for (Index d = first; d < first + size; ++d) score += q[i][d] * k[j][d + shift];
+        score *= call_.options.scale.value_or(1 / std::sqrt(size));
         const double weight = std::exp(score + (call_.bias ? call_.bias->get(pair) : 0));
         total += weight;
-        for (Index d = first; d < first + size; ++d) out[i][d] += weight * v[j][d];
+        for (Index d = first; d < first + size; ++d) out[i][d] += weight * v[j][d + shift];
       }
       for (Index d = first; total > 0 && d < first + size; ++d) out[i][d] /= total;
     });
-    return linear(layer.output, out);
+    return norm(layer.output_norm, linear(layer.output, out));
   }
 
   const EncoderCall& call_;
@@ -157,6 +172,7 @@ EncoderCall::EncoderCall(const EncoderSizes& given, Random& random, bool is_vari
     : sizes(given),
       hidden(random_array(random, {1, sizes.batch, sizes.length, sizes.width}, 1, is_varied)),
       options{.heads = sizes.heads} {
+  if (sizes.group > 1) options.key_heads = sizes.heads / sizes.group;
   const auto parameters = [&](const Axes& shape, Index outputs, double size) {
     Parameters made{random_array(random, shape, size, is_varied), {}};
     if (!is_varied || random.chance(0.8)) {
@@ -171,26 +187,63 @@ EncoderCall::EncoderCall(const EncoderSizes& given, Random& random, bool is_vari
   const Index all_heads = sizes.heads * sizes.head_size;
   const auto scales = [&] { return parameters({1, 1, 1, width}, width, 1); };
   for (Index index = 0; index < sizes.layers; ++index) {
-    layers.push_back({matrix(all_heads, width), matrix(all_heads, width), matrix(all_heads, width),
-                      matrix(width, all_heads), scales(), matrix(sizes.inner, width),
-                      matrix(width, sizes.inner), scales(),
+    layers.push_back({matrix(all_heads, width), matrix(all_heads / sizes.group, width),
+                      matrix(all_heads / sizes.group, width), matrix(width, all_heads), scales(),
+                      matrix(sizes.inner, width), matrix(width, sizes.inner), scales(),
                       static_cast<Activation>(random.between(0, 4))});
   }
 }
 
+void EncoderCall::add_options(Random& random) {
+  const auto maybe = [&](const Axes& shape, double size) {
+    return random.chance(0.5)
+               ? std::optional(Parameters{random_array(random, shape, size, true), {}})
+               : std::nullopt;
+  };
+  const auto vary = [&](Parameters& norm) {
+    norm.kind = random.pick({NormKind::kStandard, NormKind::kRms, NormKind::kNone});
+    norm.adds_one = norm.kind != NormKind::kNone && random.chance(0.3);
+  };
+  for (LayerArrays& x : layers) {
+    x.gate = maybe(x.up.weight.shape(), 1 / std::sqrt(sizes.width));
+    x.query_norm = maybe({1, 1, 1, sizes.head_size}, 1);
+    x.key_norm = maybe({1, 1, 1, sizes.head_size}, 1);
+    x.output_norm = maybe({1, 1, 1, sizes.width}, 0.5);
+    x.down_norm = maybe({1, 1, 1, sizes.width}, 0.5);
+    vary(x.attention_norm);
+    vary(x.feed_forward_norm);
+    for (std::optional<Parameters>* norm :
+         {&x.query_norm, &x.key_norm, &x.output_norm, &x.down_norm}) {
+      if (*norm) vary(**norm);
+    }
+    if (random.chance(0.5)) x.left = random.between(0, 20);
+    if (random.chance(0.5)) x.right = random.between(0, 3);
+  }
+  if (random.chance(0.5)) options.scale = 0.1;
+}
+
 std::vector<EncoderLayer> EncoderCall::layer_views() const {
-  const auto matrix = [](const Parameters& given) {
-    return Linear{given.weight.view({2, 3}), vector_view(given.bias)};
+  const auto matrix = [&](const Parameters& given) {
+    Linear made{given.weight.view({2, 3}), vector_view(given.bias)};
+    if (is_int8) made.int8 = Int8Weight(made.weight, options.runtime);
+    return made;
   };
   const auto scales = [](const Parameters& given) {
-    return LayerNorm{vector_view(given.weight), vector_view(given.bias), kEpsilon};
+    return LayerNorm{vector_view(given.weight), vector_view(given.bias), kEpsilon, given.kind,
+                     given.adds_one};
+  };
+  const auto maybe = [](const std::optional<Parameters>& given, const auto& make) {
+    return given ? std::optional(make(*given)) : std::nullopt;
   };
   std::vector<EncoderLayer> views;
   views.reserve(layers.size());
   for (const LayerArrays& layer : layers) {
     views.push_back({matrix(layer.query), matrix(layer.key), matrix(layer.value),
                      matrix(layer.output), scales(layer.attention_norm), matrix(layer.up),
-                     matrix(layer.down), scales(layer.feed_forward_norm), layer.activation});
+                     matrix(layer.down), scales(layer.feed_forward_norm), layer.activation,
+                     maybe(layer.gate, matrix), maybe(layer.query_norm, scales),
+                     maybe(layer.key_norm, scales), maybe(layer.output_norm, scales),
+                     maybe(layer.down_norm, scales), layer.left, layer.right});
   }
   return views;
 }
@@ -200,7 +253,10 @@ EncoderInputs EncoderCall::inputs() const {
   if (real) made.real = real->view({2, 3});
   if (shown) made.mask = dense(shown->view());
   if (bias) made.bias = bias->view();
-  if (sines && cosines) made.rotary = {sines->view({2, 3}), cosines->view({2, 3}), turns_values};
+  const auto table = [](const Array& x) {
+    return x.shape()[1] == 1 ? x.view({2, 3}) : x.view({1, 2, 3});
+  };
+  if (sines && cosines) made.rotary = {table(*sines), table(*cosines), turns_values, pairs_halves};
   return made;
 }
 

@@ -16,22 +16,30 @@ struct EncoderSizes {
   Index head_size = 4;
   Index inner = 12;
   Index layers = 2;
+  Index group = 1;  ///< Query heads for each key head.
 };
 
 /// A linear layer's or a norm's.
 struct Parameters {
   Array weight;
   std::optional<Array> bias;
+  NormKind kind = NormKind::kStandard;
+  bool adds_one = false;
 };
 
 struct LayerArrays {
   Parameters query, key, value, output, attention_norm, up, down, feed_forward_norm;
   Activation activation;
+  std::optional<Parameters> gate{}, query_norm{}, key_norm{}, output_norm{}, down_norm{};
+  std::optional<Index> left{}, right{};
 };
 
 struct EncoderCall {
   /// If `is_varied`, each array has a dtype and strides of its own, and some biases are missing.
   EncoderCall(const EncoderSizes& given, Random& random, bool is_varied = false);
+
+  /// Gives each layer some of the parts that are optional, and its norms any kind.
+  void add_options(Random& random);
 
   std::vector<EncoderLayer> layer_views() const;
   EncoderInputs inputs() const;
@@ -46,9 +54,11 @@ struct EncoderCall {
   std::optional<Array> real;   ///< [1, 1, B, L]
   std::optional<Array> shown;  ///< [B, 1, L, L]
   std::optional<Array> bias;
-  std::optional<Array> sines;  ///< [1, 1, L, head size / 2], as is `cosines`.
+  std::optional<Array> sines;  ///< [1, 1 or B, L, head size / 2], as is `cosines`.
   std::optional<Array> cosines;
   bool turns_values = false;
+  bool pairs_halves = false;
+  bool is_int8 = false;
   EncoderOptions options;
 };
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from maskwise._cli.bench import encoder_peers, encoder_rows, timing
+from hub import skip_without
+from maskwise._cli.bench import encoder_peers, encoder_rows, engine_rows, timing
 from maskwise._cli.bench.cases import CASES
 from maskwise._cli.bench.encoder_peers import FAST_PATH, PEERS, SDPA
 from maskwise._cli.bench.table import Settings
@@ -30,6 +31,23 @@ def test_an_engine_that_is_not_installed_has_no_reading(name):
     figures = _figures(name)
     assert list(figures) == list(PEERS)
     assert [peer for peer, figure in figures.items() if figure] == [SDPA, FAST_PATH]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "t5"])
+def test_a_newer_family_has_one_peer(name):
+    tiny = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "d_ff": 16}
+    options = CASES[name].options | {"model": CASES[name].options["model"] | tiny}
+    [row] = encoder_rows.rows(name, SETTINGS, **options)
+    assert (row.against, row.figure.at_least) == (SDPA, 3)
+
+
+def test_the_engines_case_reports_agreement_and_names_missing_peers(monkeypatch):
+    skip_without(CASES["minilm"].options["model"])
+    monkeypatch.setattr(engine_rows, "is_installed", lambda name: False)
+    monkeypatch.setattr(engine_rows, "_TEXTS", 8)
+    rows = list(engine_rows.rows("minilm", SETTINGS, **CASES["minilm"].options))
+    assert [row.figure.is_met for row in rows if row.figure] == [True, True]
+    assert {row.against for row in rows if not row.figure} == set(engine_rows.PEERS)
 
 
 def test_training_has_one_peer():

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from hub import skip_without
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
@@ -38,3 +40,16 @@ def test_sparse_mask(run_example):
     few, many = run_example("sparse_mask.py").split("90% of the mask set")
     assert "sparse" in few
     assert "tiled" in many
+
+
+def test_search(run_example, monkeypatch, tmp_path):
+    skip_without("sentence-transformers/all-MiniLM-L6-v2")
+    file = tmp_path / "notes.txt"
+    file.write_text("The ferry left at dawn.\r\nSourdough rises overnight.\r\n", "utf-16")
+    monkeypatch.setattr("sys.argv", ["search.py", "baking bread", "--text", str(file)])
+    lines = run_example("search.py").splitlines()
+    assert "Sourdough" in lines[0]
+    assert lines[-1].startswith("the query")
+    file.write_text("")
+    with pytest.raises(SystemExit, match="is empty"):
+        run_example("search.py")

@@ -21,9 +21,27 @@ TEXT = (
 )
 WINDOWED = ("gemma3_text", "modernbert", "qwen3")
 SEQUENCE_TO_SEQUENCE = ("bart", "fsmt", "m2m_100", "marian", "mbart", "prophetnet", "t5")
-VISION = ("clip_vision_model", "deit", "dinov2", "siglip_vision_model", "vit", "vit_mae", "vit_msn", "yolos")
+VISION = (
+    "clip_vision_model",
+    "deit",
+    "dinov2",
+    "siglip_vision_model",
+    "vit",
+    "vit_mae",
+    "vit_msn",
+    "yolos",
+)
 SPEECH = ("hubert", "wav2vec2")
-MODEL_TYPES = (*TEXT, *SEQUENCE_TO_SEQUENCE, *VISION, *SPEECH, *WINDOWED, "siglip_text_model", "vilt", "whisper")
+MODEL_TYPES = (
+    *TEXT,
+    *SEQUENCE_TO_SEQUENCE,
+    *VISION,
+    *SPEECH,
+    *WINDOWED,
+    "siglip_text_model",
+    "vilt",
+    "whisper",
+)
 
 _SPEECH = {
     "conv_dim": (8, 8),

@@ -98,7 +98,9 @@ CHANGES = {
     "through data": lambda x: _weight(x).data.mul_(-2),
     "new data": lambda x: setattr(_weight(x), "data", -_weight(x).data),
     "transposed": lambda x: setattr(_weight(x), "data", _weight(x).data.T),
-    "bias through numpy": lambda x: x.encoder.layer[0].output.dense.bias.detach().numpy()[:9].fill(3),
+    "bias through numpy": lambda x: (
+        x.encoder.layer[0].output.dense.bias.detach().numpy()[:9].fill(3)
+    ),
     "new module": lambda x: setattr(x.encoder.layer[0].output, "dense", x.pooler.dense),
 }
 

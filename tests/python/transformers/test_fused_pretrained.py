@@ -7,8 +7,10 @@ import torch
 import transformers
 from matplotlib import cbook
 from PIL import Image
+from scipy.stats import spearmanr
 
 from encoder_models import library_calls
+from maskwise._cli.bench.engine_rows import cosines, paragraphs
 from maskwise._cli.bench.memory import can_measure_memory, peak_growth
 from maskwise.transformers import fuse, unfuse
 
@@ -65,12 +67,56 @@ def test_fusing_and_running_add_under_a_tenth_to_the_memory():
     assert peak_growth(lambda: fuse(model)(ids)) < model.get_memory_footprint() / 10
 
 
-def test_vit():
-    model = _eager(transformers.ViTForImageClassification, "google/vit-base-patch16-224")
+@pytest.mark.parametrize(
+    "name",
+    [
+        MINILM,
+        "sentence-transformers/all-mpnet-base-v2",
+        "intfloat/e5-small-v2",
+        "google-bert/bert-base-uncased",
+    ],
+)
+def test_int8_embeds_as_float32_does(name):
+    model = _eager(transformers.AutoModel, name)
+    tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name)
+    batch = tokenizer(TEXTS + paragraphs()[:400:20], padding=True, return_tensors="pt")
+    shares = batch.attention_mask / batch.attention_mask.sum(1, keepdim=True)
+    wanted, got = ((fuse(model, x)(**batch)[0] * shares[..., None]).sum(1) for x in (None, "int8"))
+    assert not torch.allclose(got, wanted, atol=1e-4)
+    assert cosines(got, wanted).mean() >= 0.995
+    assert cosines(got, wanted).min() >= 0.98
+
+
+def test_int8_ranks_as_float32_does():
+    model = _load(sentence_transformers.CrossEncoder, RERANKER, device="cpu")
+    for query in ("How do I catch an exception?", "what does the assert statement do"):
+        pairs = [(query, text) for text in paragraphs()[:400:5]]
+        scores = [fuse(model, precision).predict(pairs) for precision in (None, "int8")]
+        assert spearmanr(*scores).statistic >= 0.99
+
+
+@pytest.mark.skipif(not can_measure_memory(), reason="needs Linux's count of peak memory")
+def test_int8_adds_under_30_percent_to_the_memory():
+    model = _eager(transformers.AutoModel, "google-bert/bert-base-uncased")
+    ids = torch.arange(5, 5 + 128).view(1, 128)
+    model(ids[:, :8])
+    assert peak_growth(lambda: fuse(model, "int8")(ids)) < 0.3 * model.get_memory_footprint()
+
+
+def test_t5():
+    model = _eager(transformers.T5EncoderModel, "google-t5/t5-small")
+    tokenizer = _load(transformers.AutoTokenizer.from_pretrained, "google-t5/t5-small")
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    _assert_fusing_changes_nothing(model, lambda: model(**batch)[0][batch.attention_mask.bool()])
+
+
+@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/dinov2-small"])
+def test_images(name):
+    model = _eager(transformers.AutoModel, name)
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         photo = np.array(Image.open(file).resize((224, 224)))
     pixels = torch.from_numpy(photo).permute(2, 0, 1)[None] / 127.5 - 1
-    _assert_fusing_changes_nothing(model, lambda: model.vit(pixels)[0])
+    _assert_fusing_changes_nothing(model, lambda: model(pixels)[0])
 
 
 def test_whisper():

@@ -30,8 +30,14 @@ CASES = [
 OTHERS = [(x, {}) for x in ("eurobert", "gte", "jina_embeddings_v3", "nomic_bert")]
 OTHERS += [("t5", {"head": "T5EncoderModel"})]
 HEADS = [
-    *[("modernbert", f"ModernBertFor{x}") for x in ("MaskedLM", "SequenceClassification", "QuestionAnswering")],
-    *[("qwen3", f"Qwen3For{x}") for x in ("CausalLM", "SequenceClassification", "TokenClassification")],
+    *[
+        ("modernbert", f"ModernBertFor{x}")
+        for x in ("MaskedLM", "SequenceClassification", "QuestionAnswering")
+    ],
+    *[
+        ("qwen3", f"Qwen3For{x}")
+        for x in ("CausalLM", "SequenceClassification", "TokenClassification")
+    ],
     *[("gemma3_text", x) for x in ("Gemma3ForCausalLM", "Gemma3TextForSequenceClassification")],
 ]
 PADDINGS = {"right": MASK[:2], "left": MASK[1:3], "holes": MASK}
@@ -52,7 +58,9 @@ def test_every_kind_of_mask(case, attention):
             assert_same_states(fused, eager, {"input_ids": ids}, ...)
         with library_calls(1):
             positions = 3 * torch.arange(12).expand(4, -1) + torch.arange(4)[:, None]
-            assert_same_states(fused, eager, {**text(MASK[[0, 1, 1, 0]]), "position_ids": positions})
+            assert_same_states(
+                fused, eager, {**text(MASK[[0, 1, 1, 0]]), "position_ids": positions}
+            )
         with library_calls(2):  # The window counts holes.
             assert_same_states(fused, eager)
         with library_calls(2):  # A 4-D mask is all that the layers heed.

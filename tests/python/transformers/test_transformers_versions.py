@@ -9,6 +9,7 @@ import transformers
 import sweep_transformers as sweep
 from encoder_models import (
     MODEL_TYPES,
+    WINDOWED,
     assert_close,
     assert_same_gradients,
     assert_same_states,
@@ -22,9 +23,17 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Older releases lay these out otherwise.
 MAY_BE_REFUSED = ("clip_vision_model", "deit", "vit", "vit_mae", "vit_msn")
+MAY_BE_REFUSED += (
+    *WINDOWED,
+    "dinov2",
+    "eurobert",
+    "siglip_text_model",
+    "siglip_vision_model",
+    "t5",
+)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", [x for x in MODEL_TYPES if x in transformers.CONFIG_MAPPING])
 def test_a_family_is_fused_and_right_or_refused_by_version(model_type):
     eager = eager_model(model_type)
     try:

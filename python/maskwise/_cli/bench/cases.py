@@ -150,6 +150,21 @@ _LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 _ROBERTA = {"model_type": "roberta", "vocab_size": 50265, "max_position_embeddings": 514}
 _MINILM = {"model_type": "bert", "hidden_size": 384, "intermediate_size": 1536}
 _MINILM |= {"num_hidden_layers": 6}
+_SHALLOW = {"num_hidden_layers": 4}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    **{
+        name: {}
+        for name in ("eurobert", "gte", "jina_embeddings_v3", "modernbert", "nomic_bert", "t5")
+    },
+    "gemma3_text": {"hidden_size": 768, "intermediate_size": 1152, "num_attention_heads": 3}
+    | {"num_key_value_heads": 1, "use_bidirectional_attention": True},
+    "qwen3": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
+    | {"num_key_value_heads": 8},
+}
+_PUBLISHED = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "bert": "google-bert/bert-base-uncased",
+}
 _TEXTS = (12, 128, 40, 23, 77, 9, 55, 31, 18, 96, 27, 14, 64, 35, 21, 48)
 
 
@@ -222,6 +237,20 @@ GROUPS = {
     ],
     "prefixes": list(_prefix_cases()),
     "encoder": list(_encoder_cases()),
+    "engines": [
+        Case(name, f"{model} in int8 and bf16", "11 to 1,344 tokens", "engine", {"model": model})
+        for name, model in _PUBLISHED.items()
+    ],
+    "families": [
+        _encoding(
+            name,
+            "4 layers, 16 texts, padded",
+            _SHALLOW | model | {"model_type": name},
+            _TEXTS,
+            targets=(3,),
+        )
+        for name, model in _FAMILIES.items()
+    ],
     "distributed": [
         _sized("two-ranks", "packed documents on two gloo ranks", "ranks", 32_768),
         _sized("million-ranks", "balance and traffic on 8 and 64 ranks", "placement", 2**20),

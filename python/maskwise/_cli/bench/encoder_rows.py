@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .cases import OURS, PEAK
-from .encoder_peers import PEERS, SDPA, Engine, Engines, States
+from .encoder_peers import PEERS, SDPA, Engines
+from .exports import Engine, States
 from .table import Row, Settings, race
 from .timing import difference, fastest, require_agreement, seconds_per_peak_flop, timed
 
@@ -39,13 +40,17 @@ def rows(
         require_agreement(name, peer, difference([states[OURS]], [theirs]), states[OURS].dtype)
     run = _training if trains else _inference
     timers = {peer: timed(run(engine, inputs), device) for peer, engine in present.items()}
-    probe = {PEAK: seconds_per_peak_flop} if device == "cpu" and not trains else {}
+    probe = (
+        {PEAK: seconds_per_peak_flop} if device == "cpu" and engines.is_bert and not trains else {}
+    )
     seconds = fastest(timers | probe, settings.seconds)
 
     has_targets = settings.has_full_targets or device != "cpu"
     target_of = dict(zip(PEERS, targets if has_targets else (), strict=False))
-    rate = _flop([n for lengths in batches for n in lengths], engines.config) / seconds[OURS]
-    speed = f"{rate / 1e9:.0f} {rate * seconds[PEAK]:4.0%}" if probe else ""
+    speed = ""
+    if probe:
+        rate = _flop([n for lengths in batches for n in lengths], engines.config) / seconds[OURS]
+        speed = f"{rate / 1e9:.0f} {rate * seconds[PEAK]:4.0%}"
     stage = "step" if trains else "forward"
     for peer in (peer for peer in PEERS if peer in contenders):
         if peer in present:
