@@ -24,7 +24,7 @@ using LayerFields = std::tuple<std::array<std::optional<LinearFields>, 7>,
 using RotaryFields = std::tuple<ConstView, ConstView, bool, bool>;
 /// A layer's index, its window and its rotation.
 using StepFields = std::tuple<std::size_t, MaybeCount, MaybeCount, std::optional<RotaryFields>>;
-using InputFields = std::tuple<ConstView, MaybeView, Mask, MaybeView>;
+using InputFields = std::tuple<ConstView, MaybeView, Mask, MaybeView, bool>;
 
 Linear from(const LinearFields& fields) {
   const auto& [weight, bias, int8] = fields;
@@ -98,10 +98,10 @@ void encode_steps(const Layers& given, const std::vector<StepFields>& steps,
     layer.rotary = maybe(rotary);
   }
   with_runtime(threads, [&](const Runtime& runtime) {
-    const auto& [hidden, real, mask, bias] = inputs;
+    const auto& [hidden, real, mask, bias, is_relative] = inputs;
     EncoderOptions options = given.options;
     options.runtime = runtime;
-    encode(layers, {hidden, real, mask, bias}, options, outputs);
+    encode(layers, {hidden, real, mask, bias, std::nullopt, is_relative}, options, outputs);
   });
 }
 

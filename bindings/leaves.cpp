@@ -59,6 +59,14 @@ Mask from_bits(const ConstView& bits) {
   });
 }
 
+Mask from_grid(const LeafNumbers& numbers, const LeafArrays& /*arrays*/) {
+  const auto axes = [&](std::size_t at) {
+    return std::vector{numbers.at(at), numbers.at(at + 1), numbers.at(at + 2)};
+  };
+  return neighborhood(axes(0), axes(3), axes(6), numbers.at(9) != 0 ? Edges::kClip : Edges::kShift,
+                      numbers.at(10));
+}
+
 constexpr auto kLeafKinds = std::to_array<LeafKind>({
     {"window", 3, 0,
      [](auto& n, auto&) { return window(reach(n.at(0)), reach(n.at(1)), align(n.at(2))); }},
@@ -70,6 +78,12 @@ constexpr auto kLeafKinds = std::to_array<LeafKind>({
     {"tree", 0, 1, [](auto&, auto& a) { return tree(required(a, 0)); }},
     {"dense", 0, 1, [](auto&, auto& a) { return dense(required(a, 0)); }},
     {"select", 0, 1, [](auto&, auto& a) { return select(required(a, 0)); }},
+    {"dense_blocks", 2, 1,
+     [](auto& n, auto& a) { return dense(required(a, 0), {n.at(0), n.at(1)}); }},
+    {"select_blocks", 2, 1,
+     [](auto& n, auto& a) { return select(required(a, 0), {n.at(0), n.at(1)}); }},
+    {"neighborhood", 11, 0, from_grid},
+    {"distances", 1, 0, [](auto& n, auto&) { return relative_bias(align(n.at(0))); }},
     {"sparse", 2, 3, from_entries},  // XLA brings only matrices.
     {"predicate", 0, 1, [](auto&, auto& a) { return from_bits(required(a, 0)); }},
     {"alibi", 1, 1, [](auto& n, auto& a) { return alibi(required(a, 0), align(n.at(0))); }},

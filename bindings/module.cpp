@@ -141,13 +141,14 @@ void bind_plans(nb::module_& module) {
 }
 
 void bind_attention(nb::module_& module) {
-  module.def("check", [](const InputFields& inputs, const nb::tuple& named) {
-    const OptionFields options(named);
-    const auto arguments = from<Inputs>(inputs);
-    Runtime runtime;
-    if (arguments.q.device != kHost) runtime.gpu = Gpu{.device = arguments.q.device};
-    check(arguments, make_options(options, {}, runtime));
-  });
+  module.def("check",
+             [](const InputFields& inputs, const nb::tuple& named, const MaskOrPlan& mask) {
+               const OptionFields options(named);
+               const auto arguments = from<Inputs>(inputs);
+               Runtime runtime;
+               if (arguments.q.device != kHost) runtime.gpu = Gpu{.device = arguments.q.device};
+               check(arguments, make_options(options, {}, runtime), mask);
+             });
   module.def("forward",
              [](const InputFields& inputs, const MaskOrPlan& mask, const nb::tuple& named,
                 const Seed& seed, const Processor& processor, const OutputFields& outputs) {

@@ -28,9 +28,11 @@ add_library(
   mask/array_scan.cpp
   mask/bias_copy.cpp
   mask/binder.cpp
+  mask/blocks.cpp
   mask/division.cpp
   mask/float_sum.cpp
   mask/forest.cpp
+  mask/grid.cpp
   mask/index_array.cpp
   mask/inventory.cpp
   mask/mask.cpp
@@ -157,6 +159,7 @@ if(NOT maskwise_cuda_obstacle)
     cuda/kernels/splits.cu
     cuda/kernels/tensor_backward.cu
     cuda/kernels/tensor_forward.cu
+    mask/gpu/blocks.cu
     mask/gpu/scanning.cu
     mask/gpu/sorting.cu
     mask/gpu/summary.cu

@@ -80,7 +80,9 @@ Explanation explanation_of(const Problem& problem, detail::Survey survey) {
 
 }  // namespace
 
-void check(const Inputs& inputs, const Options& options) { detail::check_inputs(inputs, options); }
+void check(const Inputs& inputs, const Options& options, const MaskOrPlan& mask) {
+  detail::check_inputs(inputs, options, mask);
+}
 
 Plan plan(const Mask& mask, const Shape& shape, const Runtime& runtime) {
   detail::check_shape(shape);
@@ -98,10 +100,12 @@ DenseMask to_dense(const Plan& plan, const Runtime& runtime) {
 
 Plan forward(const Inputs& inputs, const MaskOrPlan& mask, const Options& options,
              const Outputs& outputs) {
-  Problem problem = detail::check_inputs(inputs, options);
+  Problem problem = detail::check_inputs(inputs, options, mask);
   const detail::ForwardTensors tensors = detail::check_outputs(problem, options.layout, outputs);
   Plan plan = attach_plan(problem, mask, options.runtime);
   log("forward", problem, options.runtime);
+  const detail::Buffer table =
+      options.runtime.gpu ? detail::Buffer() : detail::cpu::widen_table(problem);
   needing_memory("the forward pass", problem.shape, [&] {
     options.runtime.gpu ? detail::gpu::forward(problem, tensors, *options.runtime.gpu)
                         : detail::cpu::forward(problem, tensors, options.runtime);
@@ -111,11 +115,13 @@ Plan forward(const Inputs& inputs, const MaskOrPlan& mask, const Options& option
 
 void backward(const Inputs& inputs, const MaskOrPlan& mask, const Options& options,
               const Upstream& upstream, const Gradients& gradients) {
-  Problem problem = detail::check_inputs(inputs, options);
+  Problem problem = detail::check_inputs(inputs, options, mask);
   const detail::BackwardTensors tensors =
       detail::check_gradients(problem, inputs, options.layout, upstream, gradients);
   const Plan plan = attach_plan(problem, mask, options.runtime, true);
   log("backward", problem, options.runtime);
+  const detail::Buffer table =
+      options.runtime.gpu ? detail::Buffer() : detail::cpu::widen_table(problem);
   needing_memory("the backward pass", problem.shape, [&] {
     options.runtime.gpu ? detail::gpu::backward(problem, tensors, *options.runtime.gpu)
                         : detail::cpu::backward(problem, tensors, options.runtime);
@@ -123,7 +129,7 @@ void backward(const Inputs& inputs, const MaskOrPlan& mask, const Options& optio
 }
 
 Explanation explain(const Inputs& inputs, const MaskOrPlan& mask, const Options& options) {
-  Problem problem = detail::check_inputs(inputs, options);
+  Problem problem = detail::check_inputs(inputs, options, mask);
   const Plan plan = attach_plan(problem, mask, options.runtime);
   return needing_memory("the schedule", problem.shape, [&] {
     const Runtime& runtime = options.runtime;

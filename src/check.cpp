@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "mask/inventory.h"
+#include "mask/node.h"
 #include "plan/gpu/plan_view.h"
 
 namespace maskwise::detail {
@@ -185,7 +186,29 @@ Tensor check_sums(const ConstView& view, const Problem& problem, const Sizes& si
   return expect(align_right(view), view, sum_type(problem.q.dtype), sizes, argument);
 }
 
+bool takes_table(const MaskOrPlan& mask) {
+  const auto* plan = std::get_if<Plan>(&mask);
+  if (plan == nullptr) return detail::takes_table(std::get<Mask>(mask));
+  const std::optional<PlannedDistances>& distances = plan->data().distances;
+  return distances && distances->is_table;
+}
+
 }  // namespace
+
+Tensor check_table(const std::optional<ConstView>& given, const Shape& shape) {
+  if (!given) fail("relative_bias: the call has no bias; expected the table there.");
+  check_view(*given, "table");
+  expect_float(*given, "table");
+  const Tensor table = align_right(*given);
+  const auto [batch, heads, queries, entries] = table.shape;
+  if ((batch != 1 && batch != shape.batch) || (heads != 1 && heads != shape.heads) ||
+      queries != 1 || entries % 2 == 0 || entries > std::numeric_limits<Key>::max()) {
+    fail("relative_bias: table is for (batch, heads, queries, distances) = (", batch, ", ", heads,
+         ", ", queries, ", ", entries, "); expected sizes that broadcast to (", shape.batch, ", ",
+         shape.heads, ", 1), and an odd number of distances.");
+  }
+  return table;
+}
 
 void check_shape(const Shape& shape) {
   if (std::min({shape.batch, shape.heads, shape.queries, shape.keys}) < 0) {
@@ -224,7 +247,7 @@ void check_mask(const MaskOrPlan& mask, const Shape& shape, const Runtime& runti
   if (gpu) expect_device(*gpu, device_of(runtime), given != nullptr ? "the plan" : "the mask");
 }
 
-Problem check_inputs(const Inputs& inputs, const Options& options) {
+Problem check_inputs(const Inputs& inputs, const Options& options, const MaskOrPlan& mask) {
   Problem problem;
   problem.device = device_of(options.runtime);
   expect_devices(problem.device, {{"q", inputs.q},
@@ -250,7 +273,9 @@ Problem check_inputs(const Inputs& inputs, const Options& options) {
   problem.head_ids =
       read_ids(options.dropout_head_ids, problem.shape.heads, inputs.q, "dropout_head_ids");
 
-  if (inputs.bias) {
+  if (takes_table(mask)) {
+    problem.table = check_table(inputs.bias, problem.shape);
+  } else if (inputs.bias) {
     expect_float(*inputs.bias, "bias", " An array that says which pairs are visible goes in mask.");
     problem.biases.push_back(over_scores(*inputs.bias, problem.shape, "bias"));
   }

@@ -13,8 +13,11 @@ void check_runtime(const Runtime& runtime);
 /// host.
 void check_mask(const MaskOrPlan& mask, const Shape& shape, const Runtime& runtime);
 
+/// That of a relative bias.
+Tensor check_table(const std::optional<ConstView>& given, const Shape& shape);
+
 /// The result has no plan yet, and the call's bias, if any, is its only one.
-Problem check_inputs(const Inputs& inputs, const Options& options);
+Problem check_inputs(const Inputs& inputs, const Options& options, const MaskOrPlan& mask);
 
 ForwardTensors check_outputs(const Problem& problem, Layout layout, const Outputs& outputs);
 

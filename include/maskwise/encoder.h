@@ -107,6 +107,8 @@ struct EncoderInputs {
   Mask mask{};                      ///< Over [B, heads, L, L]. Padding is hidden anyway.
   std::optional<ConstView> bias{};  ///< Added to every layer's scores.
   std::optional<Rotary> rotary{};
+  /// `bias` is a table by the distance between real tokens, as for `relative_bias`.
+  bool bias_is_relative = false;
 };
 
 struct EncoderOptions {

@@ -57,10 +57,15 @@ Mask window(std::optional<std::int64_t> left, std::optional<std::int64_t> right,
 /// Every query of batch row b sees the first lengths[b] keys.
 Mask prefix(Indices lengths);
 
-/// ALiBi. Hides nothing, and adds -slopes[b, h] * |i - j| to each score, with i and j lined up as
-/// for `causal`. `slopes` is [H] or [B, H]. It can be joined to the whole mask only, only by &,
-/// and not to a tree.
+// The next two hide nothing, and add to each score by j - i, counted and lined up as for `causal`.
+// One of them can be joined to the whole mask, and only by &.
+
+/// ALiBi. Adds -slopes[b, h] * |j - i|. `slopes` is [H] or [B, H].
 Mask alibi(const ConstView& slopes, Align align = Align::kTopLeft);
+
+/// Makes the call's bias a table that broadcasts to [B, H, 1, 2 R + 1], and adds its entry
+/// clamp(j - i, -R, R) + R. The bias's gradient is then the table's.
+Mask relative_bias(Align align = Align::kTopLeft);
 
 /// Batch row b has key_lengths[b] real keys and, if given, query_lengths[b] real queries.
 Mask padding(Indices key_lengths, std::optional<Indices> query_lengths = {});
@@ -78,6 +83,16 @@ Mask ragged(Indices offsets, std::optional<Indices> key_offsets = {},
 /// keys before them are a cached prefix, from which the roots descend. causal, window and prefix
 /// that & joins to a tree count depth in it.
 Mask tree(Indices parents);
+
+/// What becomes of a window at a grid's border: it moves inward, or is cut.
+enum class Edges : std::uint8_t { kShift, kClip };
+
+/// The tokens from `start` on are a row-major grid of one to three axes. On each axis a query sees
+/// `size` keys, `dilation` apart, from size / 2 steps before itself. Those two have an entry for
+/// each axis, or one for all. Tokens outside the grid are in no pair.
+Mask neighborhood(const std::vector<std::int64_t>& shape, const std::vector<std::int64_t>& size,
+                  const std::vector<std::int64_t>& dilation = {1}, Edges edges = Edges::kShift,
+                  std::int64_t start = 0);
 
 /// An array that broadcasts to [B, H, Lq, Lk]. Bool and integer entries show a pair unless they are
 /// zero. Float entries are added to the scores, and hide a pair when they are -inf or lie 8,192 or
@@ -97,6 +112,16 @@ Mask sparse(SparseArray array);
 /// Query i sees the keys listed in indices[..., i, :], whose leading axes broadcast to [B, H, Lq].
 /// Negative entries are blanks, and a repeat counts once.
 Mask select(const ConstView& indices);
+
+/// The last blocks of a call may be short.
+struct BlockSize {
+  std::int64_t queries;
+  std::int64_t keys;
+};
+
+/// As `dense` and `select`, with blocks in place of queries and keys. The array holds no floats.
+Mask dense(const ConstView& array, BlockSize size);
+Mask select(const ConstView& indices, BlockSize size);
 
 /// Query i sees key j when `shows(batch, head, i, j)`. It is called on the thread that plans.
 Mask predicate(std::function<bool(std::int64_t, std::int64_t, std::int64_t, std::int64_t)> shows);

@@ -71,7 +71,8 @@ def attention(
         q, k, v: NumPy, PyTorch or JAX arrays of one float dtype, with any strides. The heads of
             ``k`` and ``v`` divide those of ``q``, and the head size of ``v`` may differ.
         mask: A `Mask`, a `Plan`, or an array, which means ``dense(array)``.
-        bias: Added to the scores. It broadcasts to ``[B, H, Lq, Lk]``.
+        bias: Added to the scores. An array that broadcasts to ``[B, H, Lq, Lk]``, an `alibi` or
+            a `relative_bias`.
         scale: ``1 / sqrt(head size)`` by default.
         dropout: The probability of dropping each pair.
         seed: Fixes the dropped pairs. Without it, tensors draw one from PyTorch's generator.

@@ -55,7 +55,7 @@ def restricted(
     plan: Plan, batch: int, heads: int, queries: NDArray[np.int32], keys: NDArray[np.int32], /
 ) -> Plan: ...
 def fingerprint(plan: Plan, /) -> int: ...
-def check(inputs: _Inputs, options: Options, /) -> None: ...
+def check(inputs: _Inputs, options: Options, mask: Mask | Plan, /) -> None: ...
 def forward(
     inputs: _Inputs,
     mask: Mask | Plan,
@@ -82,7 +82,7 @@ def quantize(weight: Descriptor, threads: Threads, /) -> Int8Weight: ...
 def encode(
     layers: Layers,
     index_left_right_rotary: Sequence[tuple[int, int | None, int | None, _Rotary | None]],
-    hidden_real_mask_bias: tuple[Descriptor, _Maybe, Mask, _Maybe],
+    hidden_real_mask_bias_is_relative: tuple[Descriptor, _Maybe, Mask, _Maybe, bool],
     threads: Threads,
     outputs: list[Descriptor],
     /,

@@ -12,6 +12,9 @@ namespace maskwise::detail::cpu {
 
 const Scanner& scanner(const Runtime& runtime);
 
+/// Points the problem's table, if it has one, at a copy in the form that the kernels read.
+[[nodiscard]] Buffer widen_table(Problem& problem);
+
 void forward(const Problem& problem, const ForwardTensors& tensors, const Runtime& runtime);
 void backward(const Problem& problem, const BackwardTensors& tensors, const Runtime& runtime);
 

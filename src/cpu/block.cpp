@@ -189,9 +189,13 @@ void Block::fill_blind_rows(const Tensor& tensor, double value) const {
   }
 }
 
-Slope slope_of(const Slopes& alibi, Index batch, const Lane& lane) {
-  return {alibi.slopes.values.row(batch, lane.head, 0).get<double>(0),
-          alibi.anchors[alibi.grid.index({batch, lane.head, lane.query})]};
+Ruler::Ruler(const Problem& problem, Index batch, const Lane& lane) {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only such plans' lanes have one.
+  const PlannedDistances& all = *problem.plan->distances;
+  ranks = all.ranks.empty() ? nullptr
+                            : &all.ranks[all.grid.shape[0] == 1 ? 0 : batch * problem.shape.keys];
+  anchor = all.anchors[all.grid.index({batch, lane.head, lane.query})];
+  slope = all.is_table ? 0 : all.slopes.values.row(batch, lane.head, 0).get<double>(0);
 }
 
 double sink_of(const Problem& problem, Index head) {

@@ -106,13 +106,28 @@ class Block {
   std::array<Lane, kMaxBlockLanes> lanes_;
 };
 
-/// A lane's bias of -slope * |anchor - key|.
-struct Slope {
-  double slope;
+/// How far a lane's keys are from it.
+struct Ruler {
+  Ruler(const Problem& problem, Index batch, const Lane& lane);
+
+  Index distance(Index key) const { return (ranks != nullptr ? ranks[key] : key) - anchor; }
+  /// The key's place in a table with so many entries.
+  Index entry(Index key, Index entries) const {
+    return std::clamp<Index>(distance(key) + (entries / 2), 0, entries - 1);
+  }
+  /// Which of these keys, counted from the first, have entries that follow each other. Those before
+  /// have the table's first, and those after its last. There must be no ranks.
+  Range inside(Range keys, Index entries) const {
+    const Index first = anchor - (entries / 2) - keys.begin;
+    return {std::clamp<Index>(first, 0, keys.size()),
+            std::clamp<Index>(first + entries, 0, keys.size())};
+  }
+
+  const Key* ranks;
   Index anchor;
+  double slope;
 };
 
-Slope slope_of(const Slopes& alibi, Index batch, const Lane& lane);
 double sink_of(const Problem& problem, Index head);
 
 /// Writes `value` to every entry of a float row.

@@ -147,6 +147,21 @@ class ForwardTasks {
 
 }  // namespace
 
+Buffer widen_table(Problem& problem) {
+  if (!problem.table) return {};
+  const Tensor given = problem.table;
+  const DType dtype = sum_type(problem.q.dtype);
+  Buffer copy((given.elements() + kRowPadding) * size_of(dtype));
+  std::fill_n(copy.data(), copy.size(), std::byte{});
+  problem.table = row_major(copy.data(), dtype, given.shape);
+  for (RowId id{}; grid_of(given).holds(id); grid_of(given).advance(id)) {
+    const Row from = given.row(id.batch, id.head, 0);
+    const Row to = problem.table.row(id.batch, id.head, 0);
+    for (Index entry = 0; entry < from.size; ++entry) to.set(entry, from.get<double>(entry));
+  }
+  return copy;
+}
+
 void forward(const Problem& problem, const ForwardTensors& tensors, const Runtime& runtime) {
   const Passes& kernels = passes_for(problem, runtime.instruction_set);
   const Schedule schedule(problem, costs_of(problem, kernels), runtime);

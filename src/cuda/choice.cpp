@@ -17,8 +17,8 @@ constexpr Index kMostSplits = 128;
 bool only_scales(const Problem& problem) {
   const PlanView& plan = problem.plan->gpu->view;
   // The scale must stay a normal float.
-  return problem.scale > 1e-30 && problem.scale < 1e30 && problem.softcap == 0 && !plan.slopes &&
-         plan.biases.count + plan.listed_biases.count == 0;
+  return problem.scale > 1e-30 && problem.scale < 1e30 && problem.softcap == 0 &&
+         plan.anchors == nullptr && plan.biases.count + plan.listed_biases.count == 0;
 }
 
 }  // namespace
@@ -35,8 +35,9 @@ float sparse_below(const Problem& problem, const Gpu& gpu) {
 }
 
 int packed_heads(const Problem& problem) {
-  // Heads that see different keys would each pay for the others'.
-  if (!has_pairs(problem.shape) || problem.plan->gpu->view.grid.shape[1] > 1) return 1;
+  // Heads that see different keys would each pay for the others', and a tile reads one table.
+  if (!has_pairs(problem.shape) || problem.table || problem.plan->gpu->view.grid.shape[1] > 1)
+    return 1;
   int heads = 1;
   while (heads < problem.group() && problem.shape.queries * heads * 2 <= kBlockRows) heads *= 2;
   return heads;
@@ -86,6 +87,8 @@ Call make_call(const Problem& problem, const Gpu& gpu, Stream& stream) {
             .k = input(problem.k),
             .v = input(problem.v),
             .sinks = problem.sinks,
+            .table = problem.table ? stream.take(sum_type(problem.q.dtype), problem.table.shape)
+                                   : Tensor{},
             .scale = {problem.scale},
             .softcap = {problem.softcap},
             .inverse_softcap = {problem.softcap > 0 ? 1 / problem.softcap : 0},
@@ -100,6 +103,7 @@ Call make_call(const Problem& problem, const Gpu& gpu, Stream& stream) {
             .head_ids = problem.head_ids,
             .sparse_below = sparse_below(problem, gpu),
             .plan = problem.plan->gpu->view};
+  if (call.table) stream.copy(problem.table, call.table);
   // The bias that was planned may since have moved, as saved activations do.
   if (problem.plan->covers_call_bias && !problem.biases.empty()) {
     call.plan.formula.floats.items[0] = problem.biases.front();

@@ -57,6 +57,7 @@ struct Call {
   int group;
   Tensor q, k, v;
   Tensor sinks;
+  Tensor table;  // Optional; row-major, and of the sum type.
   Number scale;
   Number softcap, inverse_softcap;
   Number keep_scale;

@@ -1,4 +1,5 @@
 // Gives each pass its working memory, and starts its kernels in order.
+#include "base/error.h"
 #include "cuda/backend.h"
 #include "cuda/choice.h"
 
@@ -119,6 +120,11 @@ void backward(const Problem& problem, const BackwardTensors& tensors, const Gpu&
   if (tensors.bias_gradient && tensors.bias_gradient.shape[3] > 1) {
     pass.bias_gradient = tensors.bias_gradient;
     pass.call.only_scales = false;  // A bias of zeros has a gradient too.
+    if (gpu.deterministic && problem.table) {
+      fail(
+          "relative_bias: on a GPU, the table's gradient is summed in any order, but this call "
+          "has to be deterministic. Pass the bias as an array.");
+    }
     if (gpu.deterministic) {
       sum_bias_gradient(stream, pass);
       pass.bias_gradient = {};

@@ -190,7 +190,8 @@ void check_attention(const EncoderInputs& inputs, const EncoderOptions& options,
   }
   if (inputs.bias) {
     check_rank(*inputs.bias, inputs.bias->rank, {"bias"});
-    over_scores(*inputs.bias, {batch, heads, length, length}, "bias");
+    inputs.bias_is_relative ? check_table(inputs.bias, {1, heads, length, length})
+                            : over_scores(*inputs.bias, {batch, heads, length, length}, "bias");
     if (!is_float(inputs.bias->dtype)) {
       fail("encode: bias has dtype ", name(inputs.bias->dtype), "; expected a float type.");
     }

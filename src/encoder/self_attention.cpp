@@ -10,10 +10,14 @@
 namespace maskwise::detail::encoder {
 namespace {
 
-Mask window_of(const Layer& layer) {
+/// What holds inside each sequence.
+Mask rule_of(const Layer& layer, const EncoderInputs& inputs) {
   const auto [left, right] = layer.window;
-  return left || right ? window(left, right) : Mask();
+  const Mask seen = left || right ? window(left, right) : Mask();
+  return inputs.bias && inputs.bias_is_relative ? seen & relative_bias() : seen;
 }
+
+bool has_pair_bias(const EncoderInputs& inputs) { return inputs.bias && !inputs.bias_is_relative; }
 
 /// Where the linear layers round their inputs as much or more, attention may use bfloat16.
 DType row_type(const Layer& layer, const EncoderInputs& inputs, const Runtime& runtime) {
@@ -33,8 +37,8 @@ SelfAttention::SelfAttention(Scratch& scratch, const RealTokens& tokens,
       inputs_(inputs),
       options_(options),
       is_apart_(layers[0].query.int8 != nullptr && inputs.mask.node() == nullptr &&
-                !(inputs.bias && tokens.has_holes())),
-      is_packed_(is_apart_ || (inputs.mask.node() == nullptr && !inputs.bias)),
+                !(has_pair_bias(inputs) && tokens.has_holes())),
+      is_packed_(is_apart_ || (inputs.mask.node() == nullptr && !has_pair_bias(inputs))),
       dtype_(row_type(layers[0], inputs, options.runtime)),
       shape_(is_packed_ ? Shape{1, options.heads, tokens.count(), tokens.count()}
                         : Shape{tokens.batch(), options.heads, tokens.length(), tokens.length()}),
@@ -57,7 +61,7 @@ void SelfAttention::make_plans(std::span<const Layer> layers) {
   const Mask within = is_packed_ ? ragged(tokens_.starts()) : inputs_.mask & documents(real);
   for (const Layer& layer : layers) {
     if (plans_.contains(layer.window)) continue;
-    plans_.emplace(layer.window, plan(within & window_of(layer), shape_, options_.runtime));
+    plans_.emplace(layer.window, plan(within & rule_of(layer, inputs_), shape_, options_.runtime));
   }
 }
 
@@ -121,18 +125,19 @@ void SelfAttention::attend(const Layer& layer, const Piece& piece, const Runtime
   const auto part = [&](Array array) { return heads_of(array, piece.heads, tokens); };
   Inputs inputs{part(kQueries), part(kKeys), part(kValues)};
   if (inputs_.bias) {
-    const Shape padded{tokens_.batch(), shape_.heads, tokens_.length(), tokens_.length()};
-    const Tensor bias = over_scores(*inputs_.bias, padded, "bias");
-    const Index first = tokens_.position(tokens.begin);
+    const Tensor bias = align_right(*inputs_.bias);
+    const bool is_table = inputs_.bias_is_relative;
+    const Index first = is_table ? 0 : tokens_.position(tokens.begin);
     const Index element = size_of(bias.dtype);
     inputs.bias = {.data = bias.row(piece.row, piece.heads.begin, first).part({first, first}).data,
                    .dtype = bias.dtype,
                    .rank = 3,
-                   .shape = {piece.heads.size(), tokens.size(), tokens.size()},
+                   .shape = {piece.heads.size(), is_table ? 1 : tokens.size(),
+                             is_table ? bias.shape[3] : tokens.size()},
                    .strides = {bias.strides[1] / element, bias.strides[2] / element,
                                bias.strides[3] / element}};
   }
-  forward(inputs, window_of(layer), {.scale = options_.scale, .runtime = runtime},
+  forward(inputs, rule_of(layer, inputs_), {.scale = options_.scale, .runtime = runtime},
           {part(kResults)});
 }
 

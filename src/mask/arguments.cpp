@@ -37,9 +37,11 @@ Tensor indices_of(const Select& select, const Shape& shape) {
   return indices;
 }
 
-Tensor slopes_of(const Alibi& alibi, const Shape& shape, bool is_alone) {
-  const ConstView& view = alibi.slopes;
-  if (!is_alone) fail("alibi: expected it once, and joined to the whole mask by &, with no tree.");
+Tensor slopes_of(const Distances& distances, const Shape& shape, bool is_alone) {
+  if (!is_alone)
+    fail("alibi and relative_bias: expected one of them once, and joined to the whole mask by &.");
+  if (!distances.slopes) return {};
+  const ConstView& view = *distances.slopes;
   check_view(view, "slopes");
   if (!is_float(view.dtype))
     fail("alibi: slopes has dtype ", name(view.dtype), "; expected floats.");

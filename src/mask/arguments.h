@@ -13,9 +13,9 @@ IndexArray lengths_of(const Prefix& prefix, const Shape& shape);
 IndexArray parents_of(const Tree& tree, const Shape& shape);
 /// Expanded axes of the result have size 1.
 Tensor indices_of(const Select& select, const Shape& shape);
-/// As [B, H, 1, 1]. `is_alone` tells whether it is the only alibi, and joined to the whole mask
-/// with no tree.
-Tensor slopes_of(const Alibi& alibi, const Shape& shape, bool is_alone);
+/// As [B, H, 1, 1], if it has any. `is_alone` tells whether it is the only one of its kind, and
+/// joined to the whole mask.
+Tensor slopes_of(const Distances& distances, const Shape& shape, bool is_alone);
 
 void check_prefix_entries(const IndexArray& lengths);
 

@@ -6,7 +6,9 @@
 #include "base/parallel.h"
 #include "mask/arguments.h"
 #include "mask/bias_copy.h"
+#include "mask/blocks.h"
 #include "mask/forest.h"
+#include "mask/grid.h"
 #include "mask/predicate.h"
 #include "mask/select.h"
 #include "mask/sequences.h"
@@ -224,20 +226,39 @@ class Binder {
         [lengths](RowId row, const Place&) { return Range{0, lengths.at(row.batch)}; }));
   }
 
-  void bind(const Alibi& alibi) {
+  void bind(const Grid& grid) {
+    check_fit(grid, planning_.shape,
+              !context().is_nested && context().sequences->divisions().empty());
+    add(grid_term(grid, planning_.sets));
+  }
+
+  void bind(const Blocks& blocks) { add(blocks_term(blocks, planning_)); }
+
+  void bind(const Distances& distances) {
+    const Shape& shape = planning_.shape;
+    const Tensor slopes = slopes_of(distances, shape, !context().is_nested && !plan_.distances);
+    PlannedDistances& planned = plan_.distances.emplace();
+    planned.is_table = !distances.slopes;
+    if (!has_pairs(shape)) return;
+    if (slopes) planned.slopes = copy_entries(slopes);
     Sequences& sequences = *context().sequences;
-    const bool is_alone = !context().is_nested && !context().forest && !plan_.alibi;
-    const Tensor slopes = slopes_of(alibi, planning_.shape, is_alone);
-    Slopes& planned = plan_.alibi.emplace(Slopes{.slopes = copy_entries(slopes)});
-    planned.grid = Axes{sequences.varies_by_batch(), false, true}.grid(planning_.shape);
+    Forest* forest = context().forest.get();
+    const bool by_batch =
+        forest != nullptr ? forest->varies_by_batch() : sequences.varies_by_batch();
+    planned.grid = Axes{by_batch, false, true}.grid(shape);
     Ticker ticker;
-    for (Index row = 0; row < planned.grid.rows(); ++row, ticker.tick()) {
-      const auto place =
-          has_pairs(planning_.shape) ? sequences.locate(planned.grid.id(row)) : std::nullopt;
-      planned.anchors.push_back(!place ? 0
-                                       : sequences.keys_at(*place, {0, 1}).begin +
-                                             aligned_position(*place, alibi.align));
+    for (RowId row{}; planned.grid.holds(row); planned.grid.advance(row), ticker.tick()) {
+      const auto place = forest != nullptr ? forest->locate(row) : sequences.locate(row);
+      const Index first = place && forest == nullptr ? sequences.keys_at(*place, {0, 1}).begin : 0;
+      planned.anchors.push_back(place ? first + aligned_position(*place, distances.align) : 0);
+      if (row.query > 0) continue;
+      forest != nullptr ? forest->append_ranks(planned.ranks)
+                        : sequences.append_ranks(planned.ranks);
     }
+    for (Index index = 0; index < std::ssize(planned.ranks); ++index) {
+      if (planned.ranks[index] != index % shape.keys) return;
+    }
+    planned.ranks = {};
   }
 
   void bind(const Dense& dense) {

@@ -94,6 +94,11 @@ Range Forest::keys_at(RowId row, Range depths) {
   return {ancestor(token, depths.begin), ancestor(token, depths.end - 1) + 1};
 }
 
+void Forest::append_ranks(std::vector<Key>& ranks) const {
+  for (Key key = 0; key < cached_; ++key) ranks.push_back(key);
+  for (const Token& token : tokens_) ranks.push_back(token.depth);
+}
+
 void Forest::find_keys(RowId row, std::vector<Span>& spans) {
   spans.clear();
   for (Key token = token_of(row); token >= 0;) {

@@ -29,6 +29,9 @@ class Forest {
   /// Replaces `spans` by those of the query and its ancestors.
   void find_keys(RowId row, std::vector<Span>& spans);
 
+  /// The depth of each key of the batch row that was located last.
+  void append_ranks(std::vector<Key>& ranks) const;
+
  private:
   struct Path {
     Key parent;  // Of its first token, or -1.

@@ -29,7 +29,11 @@ class Counter {
   void operator()(const Kind& /*node*/) const {}
 
   void operator()(const Band& /*band*/) const {}
-  void operator()(const Alibi& alibi) const { locate(alibi.slopes); }
+  void operator()(const Grid& /*grid*/) const {}
+  void operator()(const Blocks& blocks) const { std::visit(*this, blocks.picks); }
+  void operator()(const Distances& distances) const {
+    if (distances.slopes) locate(*distances.slopes);
+  }
   void operator()(const Predicate& /*predicate*/) const { found_.has_opaque = true; }
   void operator()(const Prefix& mask) const { batch_from(1, {mask.lengths}); }
   void operator()(const Padding& mask) const {

@@ -5,6 +5,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "mask/grid.h"
 #include "mask/node.h"
 
 namespace maskwise {
@@ -59,6 +60,14 @@ Index reach(std::optional<Index> distance, const char* side) {
   return std::min(distance.value_or(kUnbounded), kUnbounded);
 }
 
+template <class Picks>
+Mask in_blocks(const Picks& picks, BlockSize size, const char* name) {
+  if (std::min(size.queries, size.keys) < 1) {
+    fail(name, ": block_size is (", size.queries, ", ", size.keys, "); expected 1 or more.");
+  }
+  return make(Blocks{picks, {std::min(size.queries, kUnbounded), std::min(size.keys, kUnbounded)}});
+}
+
 }  // namespace
 
 MaskNode::~MaskNode() {
@@ -87,6 +96,14 @@ std::span<const Mask> children_of(const MaskNode& node) {
 std::vector<Mask> conjuncts(const Mask& mask) {
   if (const auto* all = as<All>(mask)) return operands_of(*all);
   return mask.node() != nullptr ? std::vector{mask} : std::vector<Mask>{};
+}
+
+bool takes_table(const Mask& mask) {
+  bool found = false;
+  for_each_part({&mask, 1}, is_one_of<All>, [&](const Mask& part) {
+    found = found || (is_one_of<Distances>(part) && !as<Distances>(part)->slopes);
+  });
+  return found;
 }
 
 SplitMask split_floats(const Mask& mask) {
@@ -120,7 +137,9 @@ Mask window(std::optional<std::int64_t> left, std::optional<std::int64_t> right,
 
 Mask prefix(Indices lengths) { return make(detail::Prefix{std::move(lengths)}); }
 
-Mask alibi(const ConstView& slopes, Align align) { return make(detail::Alibi{slopes, align}); }
+Mask alibi(const ConstView& slopes, Align align) { return make(detail::Distances{slopes, align}); }
+
+Mask relative_bias(Align align) { return make(detail::Distances{std::nullopt, align}); }
 
 Mask padding(Indices key_lengths, std::optional<Indices> query_lengths) {
   return make<Division>(detail::Padding{std::move(key_lengths), std::move(query_lengths)});
@@ -145,6 +164,24 @@ Mask dense(const ConstView& array) {
 Mask sparse(SparseArray array) { return make(std::move(array)); }
 
 Mask select(const ConstView& indices) { return make(detail::Select{indices}); }
+
+Mask dense(const ConstView& array, BlockSize size) {
+  if (size.queries == 1 && size.keys == 1) return dense(array);
+  if (detail::is_float(array.dtype)) {
+    detail::fail("dense: mask has dtype ", detail::name(array.dtype),
+                 "; with a block_size, expected bool or integers.");
+  }
+  return detail::in_blocks(detail::Dense{array}, size, "dense");
+}
+
+Mask select(const ConstView& indices, BlockSize size) {
+  return detail::in_blocks(detail::Select{indices}, size, "select");
+}
+
+Mask neighborhood(const std::vector<std::int64_t>& shape, const std::vector<std::int64_t>& size,
+                  const std::vector<std::int64_t>& dilation, Edges edges, std::int64_t start) {
+  return make(detail::make_grid(shape, size, dilation, edges, start));
+}
 
 Mask predicate_by_region(std::function<void(const Region&, const RegionReader&)> answer,
                          std::function<void(const PairList&, const RegionReader&)> answer_list) {

@@ -17,8 +17,8 @@ struct Prefix {
   Indices lengths;
 };
 
-struct Alibi {
-  ConstView slopes;
+struct Distances {
+  std::optional<ConstView> slopes;  // Missing if the call's bias is a table.
   Align align;
 };
 
@@ -54,6 +54,25 @@ struct Select {
   ConstView indices;
 };
 
+struct Blocks {
+  std::variant<Dense, Select> picks;
+  BlockSize size;
+};
+
+struct GridAxis {
+  Index length = 1;
+  Index size = 1;
+  Index dilation = 1;
+};
+
+struct Grid {
+  std::array<GridAxis, 3> axes;  // A single axis is the middle one.
+  Edges edges;
+  Index start;
+
+  Index tokens() const { return axes[0].length * axes[1].length * axes[2].length; }
+};
+
 struct Predicate {
   std::function<void(const Region&, const RegionReader&)> for_region;
   std::function<void(const PairList&, const RegionReader&)> for_list;  // Optional.
@@ -73,8 +92,8 @@ struct Any {
 };
 
 struct MaskNode {
-  std::variant<Band, Prefix, Alibi, Division, Tree, Dense, SparseArray, Select, Predicate, Not, All,
-               Any>
+  std::variant<Band, Prefix, Distances, Division, Tree, Grid, Blocks, Dense, SparseArray, Select,
+               Predicate, Not, All, Any>
       value;
   int depth = 1;  // A chain counts once.
   int leaves = 1;
@@ -133,6 +152,9 @@ std::vector<Mask> operands_of(const Chain& chain) {
 
 /// The masks that & joins to make this one.
 std::vector<Mask> conjuncts(const Mask& mask);
+
+/// Whether the call's bias is a table by distance.
+bool takes_table(const Mask& mask);
 
 struct SplitMask {
   std::vector<Mask> floats;  // The dense and sparse float arrays that & joins to the whole mask.

@@ -42,7 +42,7 @@ class Planner {
     for (const Tensor& array : arrays) scan_floats(array);
     if (request_.call_bias) scan_floats(request_.call_bias);
     FloatSum sum(std::move(floats_), planning_, algebra_);
-    fill_rows(sum, [all = !nested.empty() || plan_.alibi](RowId) { return all; });
+    fill_rows(sum, [all = !nested.empty() || plan_.distances](RowId) { return all; });
     for (const ScannedArray& array : nested) {
       plan_.biases.push_back(
           copy_shown_entries(array.entries, array.levels, plan_.rows, plan_.sets));
@@ -58,7 +58,7 @@ class Planner {
   void add_call_bias(const PlanData& base) {
     plan_.sets = base.sets;
     plan_.biases = base.biases;
-    plan_.alibi = base.alibi;
+    plan_.distances = base.distances;
     plan_.query_positions = base.query_positions;
     plan_.key_positions = base.key_positions;
     shown_.add(table_term(SharedRows(SharedRows(), &base.rows)));  // Which it doesn't own.

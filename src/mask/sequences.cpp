@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
 #include "base/parallel.h"
 
@@ -158,6 +159,16 @@ Range Sequences::keys_at(const Place& place, Range positions) const {
     return piece.begin + position - piece.position;
   };
   return {key_at(positions.begin), key_at(positions.end - 1) + 1};
+}
+
+void Sequences::append_ranks(std::vector<Key>& ranks) const {
+  ranks.resize(ranks.size() + planning_.shape.keys);
+  const auto own = ranks.end() - planning_.shape.keys;
+  std::iota(own, ranks.end(), 0);
+  for (const PlacedPiece& piece : key_pieces_) {
+    std::iota(own + piece.begin, own + piece.end,
+              key_pieces(piece.sequence)[0].begin + piece.position);
+  }
 }
 
 void Sequences::append_keys(const Place& place, std::vector<Span>& spans) {

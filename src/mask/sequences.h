@@ -29,6 +29,10 @@ class Sequences {
   /// Appends the spans of all the sequence's keys.
   void append_keys(const Place& place, std::vector<Span>& spans);
 
+  /// For each key of the batch row that was located last: its sequence's first key, plus its
+  /// position there.
+  void append_ranks(std::vector<Key>& ranks) const;
+
  private:
   struct PlacedPiece {
     Key begin;

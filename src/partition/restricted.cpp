@@ -143,7 +143,8 @@ Plan restricted(const Plan& plan, std::int64_t batch, std::int64_t heads, Tokens
     fail("attention: the mask has batch size ", whole.shape.batch, " and ", whole.shape.heads,
          " heads, which does not broadcast to q's batch size ", batch, " and ", heads, " heads.");
   }
-  if (whole.alibi) fail("attention: a plan with ALiBi slopes can't be divided between ranks.");
+  if (whole.distances)
+    fail("attention: a plan with ALiBi slopes or a relative bias can't be divided between ranks.");
 
   auto part = std::make_shared<PlanData>();
   part->shape = {batch, heads, std::ssize(queries), std::ssize(keys)};

@@ -96,11 +96,13 @@ struct Bias {
   std::shared_ptr<const ListedEntries> listed{};
 };
 
-/// A bias of -slope * |anchor - key|.
-struct Slopes {
-  Bias slopes;  // [B, H, 1, 1].
+/// For a bias that goes by a pair's distance: its key's rank, less its query's anchor.
+struct PlannedDistances {
+  bool is_table = false;  // The call's bias is one. Otherwise the bias is -slope * |distance|.
+  Bias slopes{};          // [B, H, 1, 1].
   RowGrid grid{};
   std::vector<Index> anchors{};  // For each row of the grid.
+  std::vector<Key> ranks{};  // For each of its batch rows and each key. Empty if they are the keys.
 };
 
 struct GpuPlan;
@@ -112,7 +114,7 @@ struct PlanData {
   std::vector<Bias> biases;          // From float masks. Those that only hide are not here.
   std::vector<std::uint8_t> biased;  // For each row: does any bias have to be read?
   bool covers_call_bias = false;     // Was the call's own bias part of the planning?
-  std::optional<Slopes> alibi;
+  std::optional<PlannedDistances> distances;
   // Empty, or each token's position in a longer sequence, which dropout goes by.
   std::vector<Key> query_positions;
   std::vector<Key> key_positions;

@@ -16,6 +16,7 @@ struct Problem {
   Tensor q, k, v;
   Tensor sinks;                // Optional; [1, 1, 1, H].
   std::vector<Tensor> biases;  // The plan's and the call's.
+  Tensor table;  // Optional; [B, H, 1, 2 R + 1]. It is the call's bias, if the plan takes a table.
   std::vector<const ListedEntries*> listed_biases;
   double scale = 1;
   double softcap = 0;  // 0 for none.

@@ -100,10 +100,34 @@ TEST_P(Masks, AlibiIsABiasByDistance) {
   }
 }
 
-TEST_P(Masks, AlibiIsRefusedBesideATree) {
-  const float slope = 1;
-  const Mask mask = tree({-1, 0, 0}) & alibi(view(&slope, DType::kFloat32, {1}));
-  EXPECT_THROW(plan(mask, {1, 1, 3, 3}, GetParam()), std::invalid_argument);
+TEST_P(Masks, ARelativeBiasIsAnArrayByDistance) {
+  constexpr Index kReach = 20;
+  Random random(6);
+  for (const double density : {1.0, 0.005}) {
+    Call call = make_call({.shape = {2, 2, 70, 600}});
+    call.spec = scattered_mask(random, call.shape, density);
+    Array table(DType::kFloat32, {1, 2, 1, (2 * kReach) + 1});
+    table.fill([&](const Axes&) { return random.uniform(-2, 2); });
+    const auto entry_of = [](const Axes& at) {
+      return Axes{0, at[1], 0, std::clamp(at[3] - at[2] - 530, -kReach, kReach) + kReach};
+    };
+    call.bias = table;
+    const Results by_table = run(call, call.mask() & relative_bias(Align::kBottomRight));
+    call.bias = Array(DType::kFloat32, axes_of(call.shape));
+    call.bias->fill([&](const Axes& at) { return table.get(entry_of(at)); });
+    Results results = by_table;
+    results.bias_gradient = run(call).bias_gradient;
+    EXPECT_EQ(Reference(call).mistakes(results), "");
+
+    Array sums(DType::kFloat64, table.shape());
+    sums.fill([](const Axes&) { return 0; });
+    for_each_position(axes_of(call.shape), [&](const Axes& at) {
+      sums.set(entry_of(at), sums.get(entry_of(at)) + results.bias_gradient.get(at));
+    });
+    for_each_position(table.shape(), [&](const Axes& at) {
+      EXPECT_NEAR(by_table.bias_gradient.get(at), sums.get(at), 2e-5);
+    });
+  }
 }
 
 TEST(Alibi, ReadsNothingForAShapeWithoutPairs) {

@@ -30,6 +30,7 @@ class Arguments {
     const auto like_k = [&] { return array(dtype, {batch, key_heads, keys, size}); };
     mw::Inputs inputs{.q = like_q(), .k = like_k(), .v = like_k()};
     if (seldom()) inputs.bias = filled(float_type(), score_sizes());
+    if (seldom()) inputs.bias = filled(float_type(), {heads, 1, between(0, 40)});
     if (seldom()) inputs.sinks = filled(float_type(), {heads});
     const mw::Options options = this->options();
     const mw::Mask given = mask(3);
@@ -38,9 +39,12 @@ class Arguments {
     const mw::View statistics = array(sums, {batch, heads, queries, 2});
     const mw::Plan ran =
         mw::forward(inputs, given, options, {.out = out, .statistics = statistics});
+    std::optional<mw::View> bias_gradient;
+    if (const auto& bias = inputs.bias; bias && either())
+      bias_gradient = array(sums, {bias->shape.begin(), bias->shape.begin() + bias->rank});
     mw::backward(inputs, ran, options,
                  {.out = out, .statistics = statistics, .out_gradient = like_q()},
-                 {.q = like_q(), .k = like_k(), .v = like_k()});
+                 {.q = like_q(), .k = like_k(), .v = like_k(), .bias = bias_gradient});
     const mw::Explanation found = mw::explain(inputs, ran, options);
     if (!(found.visible >= 0 && found.visible <= found.computed + 1e-9)) std::abort();
     mw::to_dense(mw::plan(given, shape_, options.runtime));
@@ -154,7 +158,7 @@ class Arguments {
     const auto offsets = [&] { return mw::Indices(indices({slots + 1}, true)); };
     const auto used = [&] { return mw::Indices(indices({slots})); };
     const mw::Align align = either() ? mw::Align::kTopLeft : mw::Align::kBottomRight;
-    switch (between(0, depth > 0 ? 12 : 9)) {
+    switch (between(0, depth > 0 ? 16 : 13)) {
       case 0:
         return mw::window(maybe(side), maybe(side), align);
       case 1:
@@ -179,8 +183,17 @@ class Arguments {
       case 9:
         return mw::tree(parents());
       case 10:
-        return mask(depth - 1) & mask(depth - 1);
+        return mw::neighborhood({side(), between(1, 9)}, {side()}, {between(0, 3)},
+                                either() ? mw::Edges::kShift : mw::Edges::kClip, side());
       case 11:
+        return mw::dense(filled(any_type(), {between(1, 3), between(1, 3)}), {side(), side()});
+      case 12:
+        return mw::select(indices({between(1, 3), slots}), {side(), side()});
+      case 13:
+        return mw::relative_bias(align);
+      case 14:
+        return mask(depth - 1) & mask(depth - 1);
+      case 15:
         return mask(depth - 1) | mask(depth - 1);
       default:
         return ~mask(depth - 1);

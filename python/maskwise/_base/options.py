@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 LAYOUTS = ("bhsd", "bshd", "sbhd", "thd")  # In the order of the C++ enumeration Layout.
 
+Sizes: TypeAlias = int | Sequence[int]
 Shape: TypeAlias = tuple[int, int, int, int]
 """That of the scores: batch, heads, queries and keys."""
 
@@ -55,6 +56,17 @@ def read_count(value: Any, argument: str, least: int = 0) -> int:
     if not least <= count < 2**63:
         raise ValueError(f"{argument} is {count}; expected a size, {least} or more.")
     return count
+
+
+def read_sizes(value: Any, count: int | None, argument: str) -> tuple[int, ...]:
+    """Takes one for each of `count` axes, or one for all."""
+    is_one = not (isinstance(value, Sequence) or getattr(value, "ndim", 0))
+    sizes = tuple(
+        [read_count(x, argument, 1) for x in ([value] * (count or 1) if is_one else value)]
+    )
+    if count is not None and len(sizes) != count:
+        raise ValueError(f"{argument} is {sizes}; expected one number, or {count} of them.")
+    return sizes
 
 
 def read_seed(seed: Any) -> int:

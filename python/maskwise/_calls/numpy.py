@@ -26,11 +26,11 @@ def attend(
 ) -> Array:
     q, k, v = _input(inputs[0], "q"), _input(inputs[1], "k"), _input(inputs[2], "v")
     described = describe_inputs((q, k, v, inputs[3], inputs[4]))
-    if not 0 < q.size * v.size <= LARGE:
-        _core.check(described, options)
     if seed is None:
         seed = secrets.randbits(64) if options.dropout > 0 else 0
     native, _held = lower_argument(mask, q)
+    if not 0 < q.size * v.size <= LARGE:
+        _core.check(described, options, native)
     out = np.empty(q.shape[:-1] + v.shape[-1:], q.dtype)
     sum_type = np.float64 if q.dtype == np.float64 else np.float32
     lse = np.empty(lse_shape(q.shape, options.layout), sum_type) if return_lse else None

@@ -114,4 +114,4 @@ def read_mask(mask: Mask | Plan | Array | None, bias: Array) -> tuple[Mask | Pla
         raise TypeError(
             f"bias is {bias}, which is planned with the mask; expected a Mask, not a Plan."
         )
-    return with_bias(mask, bias), None
+    return with_bias(mask, bias)

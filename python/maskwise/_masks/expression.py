@@ -169,6 +169,16 @@ def split_biases(
 
     def on_leaf(leaf: Node, arrays: Arrays) -> tuple[Nodes, Arrays]:
         learned = tuple(filter(is_learned, arrays))
+        if learned and leaf.name == "alibi":
+            raise ValueError(
+                "alibi: slopes requires a gradient, but gets none. Detach it, or learn the table "
+                "of a relative_bias."
+            )
+        if learned and "distances" in names_in(mask):
+            raise ValueError(
+                "mask holds a float array that requires a gradient, which beside relative_bias "
+                "only the table can get. Detach it, or add both up in one bias array."
+            )
         if learned and leaf.name != "dense":
             raise ValueError(
                 f"mask holds a {leaf.name} array that requires a gradient, which only a strided "

@@ -5,9 +5,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from .._base.arrays import Array, as_traceable, is_jax, is_tensor, to_numpy
-from .._base.options import read_integer
+from .._base.options import Sizes, read_count, read_integer, read_sizes
 from .expression import KINDS, Kind, Node
-from .mask import Bias, Mask
+from .mask import Bias, Mask, in_blocks
 from .predicates import Predicate
 
 Align: TypeAlias = Literal["top_left", "bottom_right"]
@@ -35,7 +35,13 @@ KINDS.update(
     select=Kind(("indices",), "bh..", blank=-1),
     sparse=Kind(("mask",), ".", is_opaque=True),
     predicate=Kind(("fn",), "bh..", is_opaque=True),
+    dense_blocks=Kind(("mask",), "bh..", numbers=2),
+    select_blocks=Kind(("indices",), "bh..", numbers=2, blank=-1),
+    neighborhood=Kind(numbers=11),
     alibi=Kind(("slopes",), "bh", numbers=1),
+    # In a call, the first of these is the second, and its table is the call's bias.
+    relative_bias=Kind(("table",), "bh.", numbers=1),
+    distances=Kind(numbers=1),
 )
 
 
@@ -101,13 +107,48 @@ def tree(parents: Array) -> Mask:
     return _indexed("tree", parents)
 
 
-def select(indices: Array) -> Mask:
+def neighborhood(
+    shape: Sizes,
+    size: Sizes,
+    dilation: Sizes = 1,
+    *,
+    edges: Literal["shift", "clip"] = "shift",
+    start: int = 0,
+) -> Mask:
+    """Tokens are a row-major grid of one to three axes, and each sees those around it.
+
+    On each axis a query sees ``size`` keys, ``dilation`` apart, from ``size // 2`` steps before
+    itself. Those two are one number, or one for each axis.
+
+    Args:
+        edges: At a border the window moves inward (``"shift"``), or is cut (``"clip"``).
+        start: The grid's first token. Those outside it are in no pair: join their mask by ``|``.
+    """
+    if edges not in ("shift", "clip"):
+        raise ValueError(f"neighborhood: edges is {edges!r}; expected 'shift' or 'clip'.")
+    axes = read_sizes(shape, None, "neighborhood: shape")
+    if not 1 <= len(axes) <= 3:
+        raise ValueError(f"neighborhood: shape is {axes}; expected one to three axes.")
+    sizes = read_sizes(size, len(axes), "neighborhood: size")
+    steps = read_sizes(dilation, len(axes), "neighborhood: dilation")
+    if edges == "shift" and any(a * b > n for a, b, n in zip(sizes, steps, axes, strict=True)):
+        raise ValueError(
+            f"neighborhood: size {sizes} with dilation {steps} doesn't fit shape {axes}. Make it "
+            "smaller, or pass edges='clip'."
+        )
+    ones = (1,) * (3 - len(axes))
+    last = int(edges == "clip"), read_count(start, "neighborhood: start")
+    return Mask((Node("neighborhood", (*ones, *axes, *ones, *sizes, *ones, *steps, *last)),), ())
+
+
+def select(indices: Array, block_size: Sizes = 1) -> Mask:
     """Query ``i`` sees the keys listed in ``indices[..., i, :]``.
 
     The leading axes broadcast to ``[B, H, Lq]``. Negative entries are blanks, and a repeat counts
-    once.
+    once. With ``block_size``, which is one number or those of queries and keys, each row is for a
+    block of queries, and lists blocks of keys.
     """
-    return _indexed("select", indices)
+    return in_blocks(_indexed("select", indices), block_size)
 
 
 def predicate(fn: Predicate) -> Mask:
@@ -123,8 +164,36 @@ def predicate(fn: Predicate) -> Mask:
 
 
 def alibi(slopes: Array, align: Align = "top_left") -> Bias:
-    """Adds ``-slopes[b, h] * |i - j|``, with positions counted as for `causal`."""
-    return Bias((Node("alibi", (_read_align(align),), 1),), (slopes,))
+    """A ``bias`` of ``-slopes[h] * abs(j - i)``, with positions counted as for `causal`.
+
+    ``slopes`` is ``[H]`` or ``[B, H]``, and gets no gradient.
+    """
+    return Bias((Node("alibi", (_read_align(align),), 1),), (_floats(slopes, "alibi: slopes"),))
+
+
+def relative_bias(table: Array, align: Align = "top_left") -> Bias:
+    """A ``bias`` of ``table[h, clamp(j - i, -R, R) + R]``, with positions counted as for `causal`.
+
+    ``table`` is ``[H, 2R + 1]`` or ``[B, H, 2R + 1]``, and gets a gradient.
+    """
+    table = _floats(table, "relative_bias: table")
+    if table.ndim not in (2, 3) or table.shape[-1] % 2 == 0:
+        raise ValueError(
+            f"relative_bias: table has shape {tuple(table.shape)}; expected (heads, 2R + 1), with "
+            "an entry for each distance from -R to R."
+        )
+    return Bias((Node("relative_bias", (_read_align(align),), 1),), (table,))
+
+
+def _floats(value: Array, argument: str) -> Array:
+    is_list = isinstance(value, list | tuple)
+    value = as_traceable(value)
+    if not (is_tensor(value) or is_jax(value)):
+        value = to_numpy(value, argument)
+        value = value.astype(float) if is_list and value.dtype.kind in "iu" else value
+    if "float" not in str(value.dtype):
+        raise TypeError(f"{argument} has dtype {value.dtype}; expected floats.")
+    return value
 
 
 def _read_align(align: Align) -> int:

@@ -45,7 +45,7 @@ def lower_stand_in(
     held: list[Descriptor | _core.Mask | None] = []
     for node, arrays in nodes_with_arrays(mask):
         kind = KINDS[node.name]
-        is_read = node.name != "dense" and all(map(is_at_hand, arrays))
+        is_read = not node.name.startswith("dense") and all(map(is_at_hand, arrays))
         for array in arrays:
             if array is None or callable(array):
                 held.append(None if array is None else _core.Mask())

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._base.arrays import Array, as_traceable, is_jax, is_plain_tensor, is_tensor, to_numpy
+from .._base.options import Sizes, read_sizes
 from .alone import plan_alone
-from .expression import DENSE, Expression, Node
+from .expression import DENSE, Expression, Node, has_floats, names_in
 from .sparse import is_sparse
 
 _AND, _OR, _NOT = Node("&"), Node("|"), Node("~")
@@ -77,7 +78,7 @@ class Mask(Expression):
         raise TypeError("A Mask has no truth value. Combine masks with &, | and ~, not and/or/not.")
 
 
-def dense(array: Array) -> Mask:
+def dense(array: Array, block_size: Sizes = 1) -> Mask:
     """A mask given pair by pair, in an array that broadcasts to ``[B, H, Lq, Lk]``.
 
     Bool and integer entries show a pair unless they are zero. Float entries are added to the
@@ -86,7 +87,12 @@ def dense(array: Array) -> Mask:
 
     In a sparse tensor of PyTorch or a sparse matrix of SciPy, entries that are not stored are
     hidden, and the stored ones are read as above.
+
+    With ``block_size``, which is one number or those of queries and keys, each bool or integer
+    entry stands for a block. The last blocks may be short.
     """
+    if type(block_size) is not int or block_size != 1:
+        return in_blocks(dense(array), block_size)
     if is_plain_tensor(array):
         return Mask(DENSE, (array,))
     if type(array).__name__ == "CausalBias":  # A tensor whose entries mean nothing.
@@ -108,9 +114,32 @@ def as_mask(value: Mask | Array) -> Mask:
     return value if isinstance(value, Mask) else dense(value)
 
 
-def with_bias(mask: Mask | None, bias: Bias) -> Mask:
-    """The library plans a formula with the mask, in whose sequences it counts positions."""
-    return Mask(bias._nodes, bias._arrays) if mask is None else _join(mask, bias, _AND)
+def in_blocks(mask: Mask, block_size: Sizes) -> Mask:
+    """Takes one leaf."""
+    sizes, name = read_sizes(block_size, 2, "block_size"), mask._nodes[0].name
+    if sizes == (1, 1):
+        return mask
+    if name == "sparse" or has_floats(mask):
+        kind = "sparse" if name == "sparse" else f"of dtype {mask._arrays[0].dtype}"
+        raise TypeError(f"mask is {kind}; with a block_size, expected a plain array of booleans.")
+    return Mask((Node(f"{name}_blocks", sizes, 1),), mask._arrays)
+
+
+def with_bias(mask: Mask | None, bias: Bias) -> tuple[Mask, Array]:
+    """The library plans a formula with the mask, in whose sequences it counts positions.
+
+    A table takes the place of the bias array, and so gets a gradient as that does.
+    """
+    formula, table = Mask(bias._nodes, bias._arrays), None
+    if bias._nodes[0].name == "relative_bias":
+        formula = Mask((Node("distances", bias._nodes[0].numbers),), ())
+        table = bias._arrays[0][..., None, :]
+    return formula if mask is None else _join(mask, formula, _AND), table
+
+
+def takes_table(mask: object) -> bool:
+    """Whether the bias array beside it is a table by distance, ``[..., 1, 2R + 1]``."""
+    return isinstance(mask, Mask) and "distances" in names_in(mask)
 
 
 def _join(a: Expression, b: Expression, operator: Node) -> Mask:

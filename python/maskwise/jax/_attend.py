@@ -62,7 +62,7 @@ def as_array(value: Any, argument: str) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def run(call: Call, operands: Operands) -> Any:
-    check_inputs(operands[:5], call.options)
+    check_inputs(operands[:5], call.options, operands.mask)
     out, lse = _passes.attend(call, _varying_alike(operands))
     if lse is None:
         return out

@@ -1,8 +1,9 @@
 """One call of an XLA handler, whose arrays have a letter for each axis.
 
 ``b`` is the batch, ``h`` the query heads, ``g`` the key heads, ``i`` the queries, ``j`` the keys,
-and ``d`` and ``e`` the head sizes of k and v. Capitals are axes that vmap added, which come first.
-A digit is a fixed size, so ``1`` broadcasts, and ``.`` is an axis that no result has.
+and ``d`` and ``e`` the head sizes of k and v. ``r`` is a table's distances. Capitals are axes that
+vmap added, which come first. A digit is a fixed size, so ``1`` broadcasts, and ``.`` is an axis
+that no result has.
 """
 
 from collections.abc import Sequence

@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from .._base.options import LAYOUTS, Options
 from .._masks import Mask, arrays_of
 from .._masks.expression import axes_of, split_biases, with_arrays, write_flat
+from .._masks.mask import takes_table
 from ._launch import Launch, label
 from ._sharding import partitioned
 
@@ -83,7 +84,9 @@ def _backward(
         (call.letters("h", "i", "d"), q.dtype),
         (call.letters("g", "j", "d"), q.dtype),
         (call.letters("g", "j", "e"), q.dtype),
-        (label("bhij", bias.shape), _sum_type(q)) if for_bias and bias is not None else None,
+        (label(_bias_axes(operands), bias.shape), _sum_type(q))
+        if for_bias and bias is not None
+        else None,
         ("h", _sum_type(q)) if for_sinks else None,
     ]
     more = list(zip((out, "bhi2", out, "bhi"), upstream, strict=True))
@@ -96,7 +99,15 @@ def _run(
     inputs = (call.letters(*axes) for axes in ("hid", "gjd", "gje"))
     mask = operands.mask
     steps, numbers, arrays = ("", (), ()) if mask is None else write_flat(mask)
-    letters = (*inputs, "bhij", "h", ".", "b", "h", *([] if mask is None else axes_of(mask)))
+    letters = (
+        *inputs,
+        _bias_axes(operands),
+        "h",
+        ".",
+        "b",
+        "h",
+        *([] if mask is None else axes_of(mask)),
+    )
     named = [*zip(letters, (*operands[:-1], *arrays), strict=True), *more]
     labels = tuple(None if x is None else label(axes, x.shape) for axes, x in named)
     known = {"2", *"".join(filter(None, labels))}
@@ -193,6 +204,10 @@ def _fit(gradient: Array | None, like: Any) -> Array | None:
     gradient = gradient.astype(like.dtype)
     sharding = jax.typeof(like).sharding
     return jax.sharding.reshard(gradient, sharding) if sharding.mesh.explicit_axes else gradient
+
+
+def _bias_axes(operands: Operands) -> str:
+    return "bhir" if takes_table(operands.mask) else "bhij"
 
 
 def _sum_type(q: Array) -> np.dtype[Any]:

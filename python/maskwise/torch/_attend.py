@@ -68,7 +68,7 @@ def _check_without_values(inputs: Inputs, mask: Mask | Plan | None, options: Opt
     arrays = arrays_of(mask) if isinstance(mask, Mask) else ()
     if any(type(n) is not int for x in (*inputs, *arrays) if x is not None for n in x.shape):
         return
-    check_inputs(inputs, options)
+    check_inputs(inputs, options, mask)
     shape = scores_shape(inputs[0].shape, inputs[1].shape, options.layout)
     if isinstance(mask, Plan):
         check_shape(mask, shape)

@@ -29,7 +29,7 @@ def forward(
     _, code, shape, _, _ = described[0]
     is_usual = shape == described[2][2] and len(shape) == 4 and options.layout == 0
     if not 0 < (size := q.numel()) * (size if is_usual else inputs[2].numel()) <= LARGE:
-        _core.check(described, options)
+        _core.check(described, options, mask)
     if is_usual:  # Spares microseconds.
         out = torch.empty_like(q)
         lse = _empty_sums(q, shape[:3]) if with_lse else None

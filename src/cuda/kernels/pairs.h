@@ -74,12 +74,11 @@ class Pairs {
       });
     });
     if constexpr (kTakesListed) add_listed(scores);
-    if (call_.plan.slopes) {
-      for_each_with([](int key) { return static_cast<T>(key); },
-                    [&](int row, int column, const RowState<T>& state, T key) {
-                      const auto to_first = static_cast<T>(state.anchor - (tile_.key + first_key_));
-                      scores.at[row][column] -= state.slope * std::abs(to_first - key);
-                    });
+    if (call_.plan.anchors != nullptr) {
+      const TableRow<T> table(call_.table, batch_, tile_.head);
+      with_ranks([&](int row, int column, const RowState<T>& state, Key rank) {
+        scores.at[row][column] += bias_by_distance(table, state, rank);
+      });
     }
   }
 
@@ -148,8 +147,12 @@ class Pairs {
     }
   }
 
-  /// Adds the values to an array of T that broadcasts to the scores, in any order.
+  /// Adds the values to the gradient of the call's bias, in any order.
   MASKWISE_DEVICE void add_to(const Tensor& sums, const Values& values) const {
+    if (call_.table) {
+      add_to_table({sums, batch_, tile_.head}, values);
+      return;
+    }
     for_each_entry<T>(sums, [&](int row, int column, T& entry) {
       if (values.at[row][column] != 0) atomic_add(&entry, values.at[row][column]);
     });
@@ -232,6 +235,32 @@ class Pairs {
                   [&](int row, int column, const RowState<T>& state, std::uint32_t hash) {
                     use(row, column, state, is_kept(call_, state.hash, hash));
                   });
+  }
+
+  /// Calls `use(row, column, state, rank)` for each pair.
+  template <class Use>
+  MASKWISE_DEVICE void with_ranks(const Use& use) const {
+    for_each_with(
+        [&](int key) { return rank_of(call_.plan, batch_, tile_.key + first_key_ + key); }, use);
+  }
+
+  /// Most pairs of a long row share the two ends, so the warp adds those up first.
+  MASKWISE_DEVICE void add_to_table(const TableRow<T>& sums, const Values& values) const {
+    T before = 0;
+    T after = 0;
+    with_ranks([&](int row, int column, const RowState<T>& state, Key rank) {
+      const Key distance = distance_of(rank, state.anchor);
+      const T value = values.at[row][column];
+      before += distance <= -sums.reach ? value : 0;
+      after += distance >= sums.reach ? value : 0;
+      if (value != 0 && distance > -sums.reach && distance < sums.reach)
+        atomic_add(sums.middle + distance, value);
+    });
+    before = sum_of_lanes(before);
+    after = sum_of_lanes(after);
+    if (lane_index() > 0) return;
+    atomic_add(sums.middle - sums.reach, before);
+    atomic_add(sums.middle + sums.reach, after);
   }
 
   /// Heads are packed only where a warp has 16 queries.

@@ -82,8 +82,9 @@ class RowWarp {
     for_each_bias(call_.plan, is_biased,
                   [&](const Tensor& bias) { score += own_row(bias).template get<T>(key); });
     for (const Listed& bias : call_.plan.listed_biases) score += listed_bias<T>(bias, row_, key);
-    return call_.plan.slopes ? score - (state.slope * std::abs(static_cast<T>(state.anchor - key)))
-                             : score;
+    if (call_.plan.anchors == nullptr) return score;
+    return score + bias_by_distance<T>({call_.table, row_.batch, row_.head}, state,
+                                       rank_of(call_.plan, row_.batch, key));
   }
 
   /// sums = sums * shrink + the keys' rows of `tensor`, each times its lane's weight.

@@ -61,8 +61,12 @@ struct RowBackward {
       const T weight_gradient = warp.dot(out_gradient, call.v) * keep_scale;
       const bool is_dropped = call.drops && !is_kept(call, state.hash, hash_of_key(call.plan, key));
       T gradient = weight * ((is_dropped ? 0 : weight_gradient) - state.delta);
-      if (pass.bias_gradient && has_key)
+      if (pass.bias_gradient && has_key && call.table) {
+        const Key distance = distance_of(rank_of(call.plan, row.batch, key), state.anchor);
+        atomic_add(&TableRow<T>(pass.bias_gradient, row.batch, row.head).at(distance), gradient);
+      } else if (pass.bias_gradient && has_key) {
         atomic_add(&warp.own_row(pass.bias_gradient).template at<T>(key), gradient);
+      }
       gradient *= pass.scales_sums_last ? slope : slope * call.scale.as<T>();
       warp.add_weighted(1, gradient, call.k);
       warp.scatter(gradient, warp.own_row(call.q), pass.k_sums);

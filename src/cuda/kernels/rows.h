@@ -42,11 +42,41 @@ MASKWISE_DEVICE RowState<T> state_of(const Call& call, RowId row) {
         hash_row(seed, id_of(row.batch, call.batch_ids), id_of(row.head, call.head_ids),
                  plan.query_positions != nullptr ? plan.query_positions[row.query] : row.query);
   }
-  if (plan.slopes) {
-    state.slope = plan.slopes.row(row.batch, row.head, 0).get<T>(0);
-    state.anchor = plan.anchors[plan.anchor_grid.index(row)];
-  }
+  if (plan.slopes) state.slope = plan.slopes.row(row.batch, row.head, 0).get<T>(0);
+  if (plan.anchors != nullptr) state.anchor = plan.anchors[plan.anchor_grid.index(row)];
   return state;
+}
+
+MASKWISE_DEVICE Key rank_of(const PlanView& plan, Index batch, Key key) {
+  if (plan.ranks == nullptr) return key;
+  return plan.ranks[(batch * plan.ranks_step) + smaller(key, plan.keys - 1)];
+}
+
+/// That of a hidden pair may wrap around.
+MASKWISE_DEVICE Key distance_of(Key rank, Index anchor) {
+  return static_cast<Key>(static_cast<std::uint32_t>(rank) - static_cast<std::uint32_t>(anchor));
+}
+
+/// A row of a table, or of its gradient.
+template <class T>
+struct TableRow {
+  MASKWISE_DEVICE TableRow(const Tensor& table, Index batch, Index head)
+      : reach(static_cast<Key>(table.shape[3] / 2)),
+        middle(reinterpret_cast<T*>(address_of(table, {batch, head, 0})) + reach) {}
+
+  MASKWISE_DEVICE T& at(Key distance) const {
+    return middle[larger(-reach, smaller(distance, reach))];
+  }
+
+  Key reach;
+  T* middle;  // Null if there is no table.
+};
+
+template <class T>
+MASKWISE_DEVICE T bias_by_distance(const TableRow<T>& table, const RowState<T>& state, Key rank) {
+  const Key distance = distance_of(rank, state.anchor);
+  return table.middle != nullptr ? table.at(distance)
+                                 : -state.slope * std::abs(static_cast<T>(distance));
 }
 
 template <class T>

@@ -31,7 +31,7 @@ struct TensorForward {
   static constexpr int kBitsAt = Queries::kBytes + (2 * Keys::kBytes);
   static constexpr int kStatesAt = kBitsAt + sizeof(Bits);
   static constexpr int kStatesEnd = kStatesAt + (kQueries * sizeof(RowState<float>));
-  // Only dropout and ALiBi read the states. Where there is no room, they work them out each time.
+  // Only dropout and distances read the states. Where there is no room, they work them out each time.
   static constexpr bool kKeepsStates = kStatesEnd <= kHalfOfSharedBytes || kWidth > 128;
   static constexpr int kSharedBytes = kKeepsStates ? kStatesEnd : kStatesAt;
 
@@ -39,7 +39,7 @@ struct TensorForward {
   template <class RowOf>
   static MASKWISE_DEVICE auto states_of(const Call& call, const RowOf& row_of) {
     auto* kept = shared_at<RowState<float>>(kStatesAt);
-    if (kKeepsStates && (call.drops || call.plan.slopes) && thread_index() < kQueries)
+    if (kKeepsStates && (call.drops || call.plan.anchors != nullptr) && thread_index() < kQueries)
       kept[thread_index()] = state_of<float>(call, row_of(thread_index()));
     return [&call, &row_of, kept](int row) {
       return kKeepsStates ? kept[row] : state_of<float>(call, row_of(row));

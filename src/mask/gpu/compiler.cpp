@@ -6,7 +6,9 @@
 #include <deque>
 
 #include "mask/arguments.h"
+#include "mask/blocks.h"
 #include "mask/division.h"
+#include "mask/grid.h"
 #include "plan/gpu/transfer.h"
 
 namespace maskwise::detail::gpu {
@@ -145,10 +147,13 @@ class Compiler {
     return rule.kind == Rule::Kind::kAnchor ? Code{} : add_table({}, context);
   }
 
-  /// How many spans a tree's rows have depends on its parents, so the host plans it.
+  Plan plan_on_host(const Mask& mask) const {
+    return detail::make_plan(mask, {shape_, {}, false, request_.runtime, request_.scanner});
+  }
+
+  /// For a tree, whose spans depend on its parents, and a grid, which has no array to read.
   Code add_host_table(const Mask& mask, const Context& context) {
-    const Plan planned =
-        detail::make_plan(mask, {shape_, {}, false, request_.runtime, request_.scanner});
+    const Plan planned = plan_on_host(mask);
     result.may_be_scattered = result.may_be_scattered || shape_.queries > 1;
     return add_table(upload_rows(planned.data(), stream_), context);
   }
@@ -197,11 +202,47 @@ class Compiler {
     return add_rule({.kind = Rule::Kind::kPrefix, .lengths = numbers_of(lengths)}, context);
   }
 
-  Code compile(const Alibi& alibi, const Context& context) {
-    const bool is_alone = !context.is_nested && !is_one_of<Tree>(context.tree) && !plan_.slopes;
-    plan_.slopes = lasting(slopes_of(alibi, shape_, is_alone), alibi.slopes.device);
+  Code compile(const Distances& distances, const Context& context) {
+    const bool is_alone = !context.is_nested && !std::exchange(has_distances_, true);
+    const Tensor slopes = slopes_of(distances, shape_, is_alone);
+    if (distances.slopes) plan_.slopes = lasting(slopes, distances.slopes->device);
     vary({false, false, true});
-    return add_rule({.kind = Rule::Kind::kAnchor, .band = {0, 0, alibi.align}}, context);
+    if (is_one_of<Tree>(context.tree)) {
+      const Plan planned = plan_on_host(context.tree & relative_bias());
+      upload(planned.data().distances.value(), stream_,
+             plan_);  // NOLINT(bugprone-unchecked-optional-access)
+      return {};
+    }
+    if (const Scope& scope = result.structure.scopes.items[context.scope];
+        scope.sorted[kKeys] != nullptr) {
+      plan_.ranks_step = scope.varies_by_batch ? plan_.keys : 0;
+      plan_.ranks = rank_keys(stream_, result.structure.divisions, scope,
+                              scope.varies_by_batch ? shape_.batch : 1, plan_.keys);
+    }
+    return add_rule({.kind = Rule::Kind::kAnchor, .band = {0, 0, distances.align}}, context);
+  }
+
+  Code compile(const Grid& grid, const Context& context) {
+    check_fit(grid, shape_, !context.is_nested && context.scope == 0);
+    const auto node = std::make_shared<MaskNode>();
+    node->value = grid;
+    // Joined to nothing, so that the host doesn't take it to stand alone.
+    return add_host_table(Mask(node) | maskwise::prefix({0}), context);
+  }
+
+  Code compile(const Blocks& blocks, const Context& context) {
+    const auto* select = std::get_if<Select>(&blocks.picks);
+    const int device =
+        (select != nullptr ? select->indices : std::get<Dense>(blocks.picks).array).device;
+    const Tensor picks = stream_.resident(picks_of(blocks, shape_, checks(device)), device);
+    const auto keys = static_cast<Key>(shape_in(blocks.size, shape_).keys);
+    result.may_be_scattered = true;
+    const Table small = select != nullptr ? scan_selection(stream_, picks, keys)
+                                          : scan_array(stream_, picks, keys, {});
+    return add_table(
+        widen_blocks(stream_, small, select != nullptr ? std::max<Index>(picks.shape[3], 1) : 0,
+                     blocks.size, shape_),
+        context);
   }
 
   Code compile(const Dense& dense, const Context& context) {
@@ -256,6 +297,7 @@ class Compiler {
   Stream& stream_;
   PlanView& plan_;
   unsigned unlike_divisions_ = 0;  // Those that label queries and keys differently.
+  bool has_distances_ = false;
   std::deque<std::vector<std::byte>> fetched_;
 };
 

@@ -69,6 +69,15 @@ Table scan_array(Stream& stream, const Tensor& array, Key keys, const Tensor& sh
 
 Table scan_selection(Stream& stream, const Tensor& indices, Key keys);
 
+/// The ranks of PlannedDistances, for a scope that has been sorted.
+const Key* rank_keys(Stream& stream, const Divisions& divisions, const Scope& scope, Index batches,
+                     Key keys);
+
+/// From a table of blocks to one of tokens. Its rows are lists of at most `listed` blocks, or bits
+/// if that is 0.
+Table widen_blocks(Stream& stream, const Table& small, Index listed, BlockSize size,
+                   const Shape& shape);
+
 /// Applies the rules, and writes the plan's summaries.
 void summarise(const Stream& stream, const Structure& structure, const PlanView& plan);
 

@@ -69,6 +69,30 @@ struct SortTokens {
   }
 };
 
+/// A block takes one batch row.
+struct RankKeys {
+  static constexpr int kThreads = 512;
+
+  struct Arguments {
+    Divisions divisions;
+    Scope scope;
+    Key* ranks;
+  };
+
+  static MASKWISE_DEVICE void run(const Arguments& a) {
+    const Sequences all{a.divisions, a.scope, block_index()};
+    const Key* sorted = all.sorted(kKeys) + 1;
+    Key* ranks = a.ranks + (all.batch * all.tokens(kKeys));
+    for (Key key = thread_index(); key < all.tokens(kKeys); key += kThreads) ranks[key] = key;
+    sync_block();
+    for (Key at = thread_index(); at < sorted[-1]; at += kThreads) {
+      const Key first = first_not_before(
+          0, at, [&](Key other) { return all.compare(kKeys, sorted[other], kKeys, sorted[at]) < 0; });
+      ranks[sorted[at]] = sorted[first] + (at - first);
+    }
+  }
+};
+
 /// A block takes one row of indices.
 struct SortSelection {
   static constexpr int kThreads = 64;
@@ -105,6 +129,13 @@ void sort_tokens(const Stream& stream, const Divisions& divisions, const Scope& 
   const unsigned sides = scope.sorted[kQueries] == scope.sorted[kKeys] ? 1 : 2;
   launch<SortTokens>(stream, batches * sides, SortTokens::kWarps * sizeof(int),
                      {divisions, scope, sides});
+}
+
+const Key* rank_keys(Stream& stream, const Divisions& divisions, const Scope& scope, Index batches,
+                     Key keys) {
+  Key* ranks = stream.take<Key>(batches * keys);
+  launch<RankKeys>(stream, batches, 0, {divisions, scope, ranks});
+  return ranks;
 }
 
 Table scan_selection(Stream& stream, const Tensor& indices, Key keys) {

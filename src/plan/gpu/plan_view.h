@@ -146,9 +146,11 @@ struct PlanView {
 
   Few<Tensor, kMostFloatArrays> biases;  // Added wherever a pair is visible.
   Few<Listed, kMostFloatArrays> listed_biases;
-  Tensor slopes;  // These three are Slopes.
+  Tensor slopes;  // These are PlannedDistances. There are none without anchors.
   RowGrid anchor_grid;
   const Index* anchors;
+  const Key* ranks;
+  Key ranks_step;              // From one batch row's to the next.
   const Key* query_positions;  // As in PlanData.
   const Key* key_positions;
 

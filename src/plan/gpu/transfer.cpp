@@ -57,6 +57,14 @@ Table upload_rows(const PlanData& plan, Stream& stream) {
   return {plan.rows, stream.upload(plan.rows.starts), stream.upload(stretches)};
 }
 
+void upload(const PlannedDistances& distances, Stream& stream, PlanView& view) {
+  if (distances.slopes.values) view.slopes = stream.resident(distances.slopes.values, kHost);
+  view.anchor_grid = distances.grid;
+  view.anchors = stream.upload(distances.anchors);
+  view.ranks = stream.upload(distances.ranks);
+  view.ranks_step = distances.grid.shape[0] > 1 ? view.keys : 0;
+}
+
 void upload(const PlanData& plan, Stream& stream, PlanView& view) {
   view.formula.tables.add(upload_rows(plan, stream));
   view.formula.steps.add({Step::Action::kAnd, 0, false});
@@ -73,11 +81,7 @@ void upload(const PlanData& plan, Stream& stream, PlanView& view) {
       view.biases.add(stream.resident(bias.values, kHost));
     }
   }
-  if (plan.alibi) {
-    view.slopes = stream.resident(plan.alibi->slopes.values, kHost);
-    view.anchor_grid = plan.alibi->grid;
-    view.anchors = stream.upload(plan.alibi->anchors);
-  }
+  if (plan.distances) upload(*plan.distances, stream, view);
   view.query_positions = stream.upload(plan.query_positions);
   view.key_positions = stream.upload(plan.key_positions);
 }
@@ -91,7 +95,8 @@ PlanData download(const PlanData& plan, Stream& stream) {
   for (Index query = std::ssize(rows); query < view.grid.rows(); ++query)
     rows.push_back(summary_of(view, {0, 0, query}));
   const std::vector<BlockSummary> blocks = download(view.blocks, view.block_grid().rows());
-  const bool is_all_biased = view.biases.count + view.listed_biases.count > 0 || view.slopes;
+  const bool is_all_biased =
+      view.biases.count + view.listed_biases.count > 0 || view.anchors != nullptr;
 
   const Index step =
       std::clamp<Index>(kMostWordsAtOnce / std::max<Index>(view.words(), 1), 1, std::ssize(rows));

@@ -11,6 +11,8 @@ namespace maskwise::detail::gpu {
 /// Each set goes up once, however many rows share it.
 Table upload_rows(const PlanData& plan, Stream& stream);
 
+void upload(const PlannedDistances& distances, Stream& stream, PlanView& view);
+
 /// Gives `view` the host plan's rows as its formula, and its biases and positions.
 void upload(const PlanData& plan, Stream& stream, PlanView& view);
 

@@ -252,10 +252,69 @@ MaskSpec random_tree(Random& random, const Shape& shape) {
   });
 }
 
+/// Among other tokens, which lets it be smaller than the call.
+MaskSpec random_grid(Random& random, const Shape& shape) {
+  Index room = std::min(shape.queries, shape.keys) - 1;
+  if (room < 1) return random_causal(random, shape);
+  const Edges edges = random.pick({Edges::kShift, Edges::kClip});
+  std::vector<Index> lengths, sizes, steps;
+  for (Index left = random.between(1, 3); left > 0; --left) {
+    lengths.push_back(left == 1 ? room : random.between(1, std::min<Index>(room, 7)));
+    steps.push_back(random.between(1, std::min<Index>(lengths.back(), 3)));
+    sizes.push_back(
+        random.between(1, (lengths.back() / steps.back()) + (edges == Edges::kClip ? 2 : 0)));
+    room /= lengths.back();
+  }
+  const auto shows = [=](const Axes& pair) {
+    Index query = pair[2] - 1;
+    Index key = pair[3] - 1;
+    for (Index axis = std::ssize(lengths) - 1; axis >= 0 && query >= 0 && key >= 0; --axis) {
+      const Index length = lengths[axis], step = steps[axis], reach = (sizes[axis] - 1) * step;
+      Index first = (query % length) - (sizes[axis] / 2 * step);
+      while (edges == Edges::kShift && first < 0) first += step;
+      while (edges == Edges::kShift && first + reach >= length) first -= step;
+      const Index ahead = (key % length) - first;
+      if (ahead < 0 || ahead > reach || ahead % step != 0) return false;
+      query /= length;
+      key /= length;
+    }
+    return query == 0 && key == 0;
+  };
+  return MaskSpec::of_pairs(neighborhood(lengths, sizes, steps, edges, 1), "neighborhood", shows);
+}
+
+MaskSpec random_blocks(Random& random, const Shape& shape) {
+  const BlockSize size{random.pick<Index>({1, 3, 16, 64}), random.pick<Index>({2, 7, 32, 50})};
+  const Shape small{shape.batch, shape.heads, (shape.queries + size.queries - 1) / size.queries,
+                    (shape.keys + size.keys - 1) / size.keys};
+  if (random.chance(0.5)) {
+    Array array = random_score_array(random, random.pick({kBool, kInt32}), small);
+    array.fill([&](const Axes&) { return random.chance(0.4); });
+    return MaskSpec::of_pairs(
+        dense(array.short_view(), size), "dense in blocks", [=](const Axes& at) {
+          return array.get({at[0], at[1], at[2] / size.queries, at[3] / size.keys}) != 0;
+        });
+  }
+  const Axes sizes = {one_or(random, small.batch), one_or(random, small.heads),
+                      one_or(random, small.queries), random.pick<Index>({0, 1, 3, 9})};
+  Array indices(kInt16, sizes, random_storage(random, true));
+  indices.fill([&](const Axes&) { return random.between(-2, small.keys - 1); });
+  return MaskSpec::of_pairs(select(indices.short_view(1), size), "select in blocks",
+                            [=](const Axes& at) {
+                              const Index block = at[3] / size.keys;
+                              for (Index entry = 0; entry < sizes[3]; ++entry) {
+                                if (indices.get({at[0], at[1], at[2] / size.queries, entry}) ==
+                                    static_cast<double>(block))
+                                  return true;
+                              }
+                              return false;
+                            });
+}
+
 MaskSpec random_leaf(Random& random, const Shape& shape) {
   return random.pick({random_causal, random_window, random_prefix, random_padding, random_documents,
                       random_ragged, random_dense, random_dense, random_select, random_sparse,
-                      random_predicate, random_tree})(random, shape);
+                      random_predicate, random_tree, random_grid, random_blocks})(random, shape);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 """One call to attention as a value: making it, running it, and checking it against the oracle."""
 
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -37,6 +38,8 @@ class Call:
     threads: int = 2
     planned: bool = False
     return_lse: bool = True
+    formula: Callable | None = None
+    """Makes the bias that the product gets from `bias`. The oracle doesn't know of it."""
 
     @property
     def shape(self):
@@ -159,6 +162,8 @@ def _inputs(call):
 def _arguments(call, arrays):
     arguments = {name: getattr(call, name) for name in ("scale", "softcap", "dropout", "seed")}
     arguments |= arrays | {name: _to_layout(arrays[name], call.layout) for name in "qkv"}
+    if call.formula is not None:
+        arguments["bias"] = call.formula(arguments.get("bias"))
     mask = None if call.mask is None else call.mask.build()
     if isinstance(mask, mw.Mask) and torch.is_tensor(arrays["q"]):
         mask = map_arrays(mask, moved)

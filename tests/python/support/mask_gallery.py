@@ -3,9 +3,11 @@
 import numpy as np
 
 from mask_specs import (
+    Blocks,
     Causal,
     Dense,
     Documents,
+    Neighborhood,
     Padding,
     Predicate,
     Prefix,
@@ -59,6 +61,9 @@ GALLERY = {
     "-1e4": Dense(_floats(_holes, -1e4)),
     "finfo.min": Dense(_floats(_holes, np.finfo(np.float32).min)),
     "bias with holes": Dense(_floats(_random(0.7), -np.inf, _rng.standard_normal(SHAPE[2:]))),
+    "neighborhood": Neighborhood((3, 4, 5), (2, 2, 3), (1, 2, 1), start=4),
+    "blocks": Blocks(Dense((_rng.random((2, 9, 26)) < 0.4) & (np.arange(26) != 3)), (8, 5)),
+    "listed blocks": Blocks(Select(_rng.integers(-1, 9, (70, 3))), (1, 16)),
 }
 
 PATHS = ("tiled", "sparse", "tiled+sparse")

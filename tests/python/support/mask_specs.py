@@ -224,6 +224,52 @@ class Select(Spec):
 
 
 @dataclass
+class Blocks(Spec):
+    """`picks` is a Dense or a Select, over blocks."""
+
+    picks: Spec
+    size: tuple
+
+    def build(self):
+        if isinstance(self.picks, Select):
+            return mw.select(self.picks.indices, self.size)
+        return mw.dense(self.picks.array, block_size=self.size)
+
+    def visible(self, scope):
+        i, j = (np.arange(n) // size for n, size in zip(scope.shape[2:], self.size, strict=True))
+        small = (*scope.shape[:2], i.max(initial=-1) + 1, j.max(initial=-1) + 1)
+        return np.broadcast_to(self.picks.visible(replace(scope, shape=small)), small)[
+            ..., i[:, None], j
+        ]
+
+
+@dataclass
+class Neighborhood(Spec):
+    shape: tuple
+    size: tuple
+    dilation: tuple
+    edges: str = "shift"
+    start: int = 0
+
+    def build(self):
+        return mw.neighborhood(
+            self.shape, self.size, self.dilation, edges=self.edges, start=self.start
+        )
+
+    def visible(self, scope):
+        grid = np.ones((1, 1), bool)
+        for length, size, step in zip(self.shape, self.size, self.dilation, strict=True):
+            line = np.zeros((length, length), bool)
+            for place in range(length):
+                seen = place + step * (np.arange(size) - size // 2)
+                while self.edges == "shift" and (seen[0] < 0 or seen[-1] >= length):
+                    seen += step if seen[0] < 0 else -step
+                line[place] = np.isin(np.arange(length), seen)
+            grid = np.kron(grid, line)
+        return np.pad(grid, [(self.start, n - self.start - len(grid)) for n in scope.shape[2:]])
+
+
+@dataclass
 class Predicate(Spec):
     """`function` has to work on the indices of both NumPy and PyTorch."""
 
@@ -246,12 +292,16 @@ class All(Spec):
             first = first & other
         return first
 
-    def visible(self, scope):
+    def narrowed(self, scope):
         for operand in self.operands:
             if hasattr(operand, "labels"):
                 scope = scope.divided(*operand.labels(scope.shape))
             if hasattr(operand, "depths"):
                 scope = replace(scope, depths=operand.depths(scope.shape))
+        return scope
+
+    def visible(self, scope):
+        scope = self.narrowed(scope)
         visible = np.broadcast_to(scope.same_sequence(), scope.shape)
         for operand in self.operands:
             if not hasattr(operand, "labels"):
@@ -299,6 +349,14 @@ def evaluate(spec, shape, bias=None):
     total = layers if bias is None else layers + _float64(bias)
     visible = _near_top(total, All(tuple(others)).visible(scope))
     return visible, np.where(visible, layers + sum(scope.added), 0)
+
+
+def distances(spec, shape, align):
+    """Each pair's j - i, as a bias beside the mask counts it: [B, 1, Lq, Lk]."""
+    scope = Scope(shape, np.zeros((shape[0], shape[2]), int), np.zeros((shape[0], shape[3]), int))
+    scope = All(() if spec is None else _conjuncts(spec)).narrowed(scope)
+    i, j = scope.positions()
+    return j - i - (scope.extra_keys() if align == "bottom_right" else 0)
 
 
 def _conjuncts(spec):

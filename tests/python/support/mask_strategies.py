@@ -8,7 +8,18 @@ import torch
 from hypothesis import strategies as st
 
 from calls import DTYPES
-from mask_specs import Causal, Dense, Documents, Padding, Prefix, Ragged, Tree, Window
+from mask_specs import (
+    Blocks,
+    Causal,
+    Dense,
+    Documents,
+    Neighborhood,
+    Padding,
+    Prefix,
+    Ragged,
+    Tree,
+    Window,
+)
 from mask_spellings import as_indices, as_predicate, as_sparse, as_sparse_zeros
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
@@ -144,8 +155,37 @@ def listings(draw, shape):
     return spell(shown.copy())
 
 
-STRUCTURES = (causals, windows, documents, raggeds, paddings, prefixes, trees)
-LEAVES = (*STRUCTURES, arrays, listings)
+@st.composite
+def grids(draw, shape):
+    """Among other tokens, which lets it be smaller than the call."""
+    tokens = min(shape[2:])
+    if tokens < 2:
+        return draw(causals(shape))
+    start, edges = (
+        draw(st.integers(1, min(tokens - 1, 5))),
+        draw(st.sampled_from(["shift", "clip"])),
+    )
+    axes, room = [], tokens - start
+    for left in range(draw(st.integers(1, 3)), 0, -1):
+        length = max(1, int(room ** (1 / left)) - draw(st.integers(0, 2)))
+        step = draw(st.integers(1, min(3, length)))
+        axes.append((length, draw(st.integers(1, length // step + 2 * (edges == "clip"))), step))
+        room //= length
+    return Neighborhood(*zip(*axes, strict=True), edges, start)
+
+
+@st.composite
+def blocks(draw, shape):
+    size = draw(st.tuples(*[st.sampled_from([16, 1, 2, 7, 32, 100])] * 2))
+    small = (*shape[:2], *(-(-n // each) for n, each in zip(shape[2:], size, strict=True)))
+    shown = draw(patterns(small))
+    if draw(st.booleans()):
+        return Blocks(Dense(shown), size)
+    return Blocks(as_indices(np.broadcast_to(shown, (*shown.shape[:-2], *small[2:])).copy()), size)
+
+
+STRUCTURES = (causals, windows, documents, raggeds, paddings, prefixes, trees, grids)
+LEAVES = (*STRUCTURES, arrays, listings, blocks)
 
 
 @st.composite

@@ -169,3 +169,17 @@ def test_siglip_has_both_towers_fused():
     inputs = {**text(), "pixel_values": torch.randn(2, 3, 16, 16)}
     with library_calls(2):
         assert_close(fused(**inputs).logits_per_image, eager(**inputs).logits_per_image)
+
+
+@pytest.mark.parametrize(("model_type", "head"), [("mpnet", None), ("t5", "T5EncoderModel")])
+def test_a_relative_bias_is_a_table_that_reaches_past_its_last_bucket(model_type, head):
+    eager, fused = pair(model_type, head, max_position_embeddings=310)
+    mask = torch.arange(300) < torch.tensor([[300], [140]])
+    inputs = {"input_ids": random_tokens(2, 300), "attention_mask": mask}
+    with torch.no_grad(), library_calls(1):
+        assert_same_states(fused, eager, inputs, tolerance=1e-4)
+    assert_same_gradients(fused, eager, inputs, mask)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+        fused(**inputs)
+    assert max(sizes) < 300 * 300

@@ -44,6 +44,8 @@ class Batch:
     pairs: Tensor | None = None
     """A mask that is more than padding. It broadcasts to ``[B, H, L, L]``, as does `bias`."""
     bias: Tensor | None = None
+    table: Tensor | None = None
+    """That of a relative bias."""
     kinds: Sequence[str] = ()
     """Of each layer, if they differ."""
     reaches: dict[str | None, Reach] = field(default_factory=lambda: {None: Reach()})
@@ -59,7 +61,7 @@ class Batch:
 
     @property
     def needs_gradient(self) -> bool:
-        arrays = [self.pairs, self.bias]
+        arrays = [self.pairs, self.bias, self.table]
         arrays += [x for reach in self.reaches.values() for x in (reach.rotary or ())[:2]]
         return any(array is not None and array.requires_grad for array in arrays)
 

@@ -161,12 +161,14 @@ class FinalNormForward(Replacement):
 
 
 class PositionBias(Replacement):
-    """MPNet would repeat its ``[H, L, L]`` bias for every row of the batch."""
+    """MPNet would make its bias for every pair of every row. It is the same from 128 apart on."""
 
     method = "compute_position_bias"
 
     def __call__(self, states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return self.original(states if _current_call() is None else states[:1], *args, **kwargs)
+        return self.original(
+            states if _current_call() is None else states[:1, :129], *args, **kwargs
+        )
 
 
 def _current_call() -> Call | None:

@@ -71,6 +71,7 @@ class Library:
         mask = batch.mask(batch.ids)
         native_mask, _held = NO_MASK if mask is None else lower(mask, hidden)
         reaches = {kind: _describe_reach(reach) for kind, reach in batch.reaches.items()}
+        bias = batch.bias if batch.table is None else batch.table[:, None]
         outputs = [hidden.new_empty(hidden.shape) for _ in range(results)]
         _core.encode(
             described.layers,
@@ -79,7 +80,8 @@ class Library:
                 describe_tensor(hidden, "hidden_states"),
                 describe_optional(batch.real, "attention_mask"),
                 native_mask,
-                describe_optional(batch.bias, "position_bias"),
+                describe_optional(bias, "position_bias"),
+                batch.table is not None,
             ),
             torch_threads(),
             [describe_tensor(output, "output") for output in outputs],

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ... import Mask, Plan, attention, dense, plan, ragged, window
+from ... import Mask, Plan, attention, dense, plan, ragged, relative_bias, window
 from ._batch import Batch, Reach
 
 _ALL = Reach()
@@ -23,6 +23,8 @@ class Sequences:
     def attend(
         self, index: int, q: Tensor, k: Tensor, v: Tensor, reach: Reach = _ALL, **options: Any
     ) -> Tensor:
+        if "bias" in options:  # A formula is planned with the mask.
+            return attention(q, k, v, _within(reach, self._mask), layout="bshd", **options)
         if reach[:2] not in self._plans:
             self._plans[reach[:2]] = plan(_within(reach, self._mask), q, k, layout="bshd")
         return attention(q, k, v, self._plans[reach[:2]], layout="bshd", **options)
@@ -46,6 +48,7 @@ class Packing:
             batch.keys,
             batch.pairs,
             batch.bias,
+            batch.table,
             *(x for y in batch.reaches.values() for x in y),
         )
         return all(x is None for x in parts)
@@ -81,6 +84,8 @@ class Packing:
             sines, cosines = (self.pack(table)[:, :, None].to(v.dtype) for table in rotary[:2])
             turn = functools.partial(_turn, sines, cosines, rotary.pairs_halves)
             q, k, v = turn(q), turn(k), turn(v) if rotary.turns_values else v
+        if batch.bias is not None or batch.table is not None:
+            options["bias"] = batch.bias if batch.table is None else relative_bias(batch.table)
         if batch.pairs is None and batch.bias is None:
             return self._sequences.attend(index, q, k, v, reach, **options)
         # An array over pairs goes by position, so attention alone works in the padded shape. No
@@ -90,7 +95,7 @@ class Packing:
             ids = torch.where(batch.real, 0 if ids is None else ids, -1)
         q, k, v = map(self.unpack, (q, k, v))
         mask = batch.mask(ids)
-        return self.pack(attention(q, k, v, mask, bias=batch.bias, layout="bshd", **options))
+        return self.pack(attention(q, k, v, mask, layout="bshd", **options))
 
     @functools.cached_property
     def _sequences(self) -> Sequences:

@@ -25,10 +25,9 @@ def can_state_windows(forward: Forward, reads: Reads) -> bool:
     real = mask.bool()
     if real.all():
         return True
-    starts = (real[:, 1:] & ~real[:, :-1]).sum(1)
-    if reads is Reads.NONE:
-        return bool((starts + real[:, 0] <= 1).all())
-    return reads is not Reads.ALL and not starts.any()
+    if reads is Reads.ALL or _has_holes(real):
+        return False
+    return reads is Reads.NONE or torch.equal(real[:, 0], real.any(1))
 
 
 def read_positions(batch: Batch, stack: Stack, hidden: Tensor, args: Any, kwargs: Any) -> None:
@@ -36,12 +35,13 @@ def read_positions(batch: Batch, stack: Stack, hidden: Tensor, args: Any, kwargs
     rows, length, _ = hidden.shape
     positions = stack.family.positions
     if positions == "bias":
-        batch.bias = args[2]
+        _add_relative(batch, args[2], length)
     elif positions == "own bias":
         if hidden.dtype is torch.float16:
             raise UnservedError("in float16 its layers clamp their states, and mix in float32")
         attention = follow(stack.layers[0].module, stack.family.parts.heads.rpartition(".")[0])
-        batch.bias = attention.compute_bias(length, length, hidden.device)
+        size = max(min(length, attention.relative_attention_max_distance + 1), 1)
+        _add_relative(batch, attention.compute_bias(size, size, hidden.device), length)
     elif positions == "rotary":
         sines, cosines = args[2][0].expand(rows, -1, -1).chunk(2, -1)
         turns_values = follow(stack.layers[0].module, "attention.self.rotary_value")
@@ -64,6 +64,21 @@ def state_windows(batch: Batch, forward: Forward, hidden: Tensor, is_causal: boo
         size = config.sliding_window if kind == "sliding_attention" else None
         left = size - 1 if size and is_causal else size
         batch.reaches[kind] = Reach(left, 0 if is_causal else size, rotary)
+
+
+def _add_relative(batch: Batch, square: Tensor, length: int) -> None:
+    """`square` is the bias of the first tokens, among which is every distance that has its own."""
+    table = torch.cat([square[0, :, 1:, 0].flip(1), square[0, :, 0]], 1)
+    if batch.real is None or not _has_holes(batch.real):
+        batch.table = table
+        return
+    places, reach = torch.arange(length, device=table.device), table.shape[1] // 2
+    batch.bias = table[:, (places - places[:, None]).clamp(-reach, reach) + reach]
+
+
+def _has_holes(real: Tensor) -> bool:
+    """The model counts those in a distance, and our masks and biases don't."""
+    return bool(((real[:, 1:] & ~real[:, :-1]).sum(1) + real[:, 0] > 1).any())
 
 
 def _halves(embeddings: tuple[Tensor, Tensor], rows: int) -> Rotary:

@@ -150,7 +150,7 @@ class BlockBackward {
     const Matrix<T> weights = Scores::take_tile(scratch_);
     const Matrix<T> slopes = Scores::take_tile(scratch_);
     const Matrix<T> score_gradients = Scores::take_tile(scratch_);
-    const Matrix<T> bias_rows = take_rows<T>(scratch_, V::kLanes, kKeyTile);
+    const Matrix<T> bias_rows = take_rows<T>(scratch_, V::kLanes, kKeyTile + kRowPadding);
     TileBits bits(scratch_, problem_.plan->sets, block_);
     Panels<T, kPanel> query_sums(scratch_, block_.lanes(), problem_.head_size());
     alignas(64) std::uint32_t key_hashes[kKeyTile];
@@ -240,12 +240,39 @@ class BlockBackward {
       for (Index index = 0; index < V::kLanes; ++index) {
         const Lane& lane = block_.lane(tile.lanes.begin + first + index);
         if (!lane.sees_keys()) continue;
-        const Row sums = bias_gradient_of(lane).part(tile.keys);
-        const Index whole = keys - (keys % V::kLanes);
-        add_row(rows[index], &sums.at<T>(0), whole);
-        for (Index key = whole; key < keys; ++key) sums.at<T>(key) += rows[index][key];
+        const Row sums = bias_gradient_of(lane);
+        problem_.table ? add_to_table(lane, tile.keys, rows[index], sums)
+                       : add_exactly(rows[index], &sums.at<T>(tile.keys.begin), keys);
       }
     }
+  }
+
+  /// Writes nothing past the row's end.
+  static void add_exactly(const T* from, T* to, Index count) {
+    const Index whole = count - (count % V::kLanes);
+    add_row(from, to, whole);
+    for (Index index = whole; index < count; ++index) to[index] += from[index];
+  }
+
+  static T sum_exactly(const T* from, Index count) {
+    if (count == 0) return 0;
+    V sums(0);
+    for (; count >= V::kLanes; count -= V::kLanes, from += V::kLanes) sums = sums + V::load(from);
+    return sum_of(sums + select(lanes_from<T>(count), V(0), V::load(from)));
+  }
+
+  void add_to_table(const Lane& lane, Range keys, const T* gradients, const Row& sums) const {
+    const Ruler ruler(problem_, block_.batch(), lane);
+    if (ruler.ranks != nullptr) {
+      for (Index key = keys.begin; key < keys.end; ++key)
+        sums.at<T>(ruler.entry(key, sums.size)) += *gradients++;
+      return;
+    }
+    const Range inside = ruler.inside(keys, sums.size);
+    sums.at<T>(0) += sum_exactly(gradients, inside.begin);
+    add_exactly(gradients + inside.begin,
+                &sums.at<T>(ruler.entry(keys.begin + inside.begin, sums.size)), inside.size());
+    sums.at<T>(sums.size - 1) += sum_exactly(gradients + inside.end, keys.size() - inside.end);
   }
 
   void work_through_lists() {
@@ -293,6 +320,12 @@ class BlockBackward {
 
   void add_to_bias(const KeyList& list, const T* score_gradients) const {
     const Row sums = bias_gradient_of(block_.lane(list.lane));
+    if (problem_.table) {
+      const Ruler ruler(problem_, block_.batch(), block_.lane(list.lane));
+      for (Index index = 0; index < list.count; ++index)
+        sums.at<T>(ruler.entry(list.keys[index], sums.size)) += score_gradients[index];
+      return;
+    }
     for (Index index = 0; index < list.count; ++index) {
       sums.at<T>(list.keys[index]) += score_gradients[index];
     }

@@ -30,7 +30,7 @@ class TileScores {
   TileScores(Scratch& scratch, const Problem& problem, const Block& block)
       : problem_(problem),
         block_(block),
-        bias_rows_(take_rows<T>(scratch, kStripRows, kMostKeys)),
+        bias_rows_(take_rows<T>(scratch, kStripRows, kMostKeys + kRowPadding)),
         bias_lanes_(take_rows<T>(scratch, padded(kMostKeys), kStripRows)) {}
 
   static Matrix<T> take_tile(Scratch& scratch) {
@@ -45,24 +45,37 @@ class TileScores {
     }
     if (!tile.biased) return;
     for (const Tensor& bias : problem_.biases) {
-      for (Index lane = 0; lane < tile.lanes.size(); lane += V::kLanes) {
-        add_bias(bias, tile.lanes.begin + lane, tile.keys, scores.from(0, lane));
-      }
+      add_rows(tile, scores, [&](const Lane& lane, T* row) {
+        load_row(bias.row(block_.batch(), lane.head, lane.query).part(tile.keys), row);
+      });
     }
     for (const ListedEntries* bias : problem_.listed_biases) add_bias(*bias, tile, scores);
-    if (problem_.plan->alibi) add_bias(*problem_.plan->alibi, tile, scores);
+    if (problem_.table) {
+      add_rows(tile, scores,
+               [&](const Lane& lane, T* row) { load_from_table(lane, tile.keys, row); });
+    } else if (problem_.plan->distances) {
+      add_slopes(tile, scores);
+    }
   }
 
  private:
-  void add_bias(const Slopes& alibi, const Tile& tile, Matrix<T> scores) const {
+  void add_slopes(const Tile& tile, Matrix<T> scores) const {
+    // Ranks in a tile may lie far apart, and only small differences are exact as floats.
+    if (Ruler(problem_, block_.batch(), block_.lane(tile.lanes.begin)).ranks != nullptr) {
+      add_rows(tile, scores, [&](const Lane& lane, T* row) {
+        const Ruler ruler(problem_, block_.batch(), lane);
+        for (Index key = tile.keys.begin; key < tile.keys.end; ++key)
+          *row++ = static_cast<T>(-ruler.slope) * static_cast<T>(std::abs(ruler.distance(key)));
+      });
+      return;
+    }
     for (Index first = 0; first < tile.lanes.size(); first += V::kLanes) {
       T slopes[V::kLanes];
       T distances[V::kLanes];
       for (Index index = 0; index < V::kLanes; ++index) {
-        const Slope row =
-            slope_of(alibi, block_.batch(), block_.lane(tile.lanes.begin + first + index));
-        slopes[index] = static_cast<T>(-row.slope);
-        distances[index] = static_cast<T>(row.anchor - tile.keys.begin);
+        const Ruler ruler(problem_, block_.batch(), block_.lane(tile.lanes.begin + first + index));
+        slopes[index] = static_cast<T>(-ruler.slope);
+        distances[index] = static_cast<T>(-ruler.distance(tile.keys.begin));
       }
       for (Index key = 0; key < tile.keys.size(); ++key) {
         const V distance = V::load(distances) - V(static_cast<T>(key));
@@ -70,6 +83,24 @@ class TileScores {
         fma(V::load(slopes), max(distance, V(0) - distance), V::load(score)).store(score);
       }
     }
+  }
+
+  /// The problem's table has the sum type, and kRowPadding entries to spare after its last row.
+  void load_from_table(const Lane& lane, Range keys, T* row) const {
+    const Ruler ruler(problem_, block_.batch(), lane);
+    const Index entries = problem_.table.shape[3];
+    const T* table = &problem_.table.row(block_.batch(), lane.head, 0).template at<T>(0);
+    if (ruler.ranks != nullptr) {
+      for (Index key = keys.begin; key < keys.end; ++key) *row++ = table[ruler.entry(key, entries)];
+      return;
+    }
+    const Range inside = ruler.inside(keys, entries);
+    const T* from = table + ruler.entry(keys.begin + inside.begin, entries);
+    for (Index key = 0; key < inside.begin; key += V::kLanes) V(table[0]).store(row + key);
+    for (Index key = 0; key < inside.size(); key += V::kLanes)
+      V::load(from + key).store(row + inside.begin + key);
+    for (Index key = inside.end; key < keys.size(); key += V::kLanes)
+      V(table[entries - 1]).store(row + key);
   }
 
   void add_bias(const ListedEntries& bias, const Tile& tile, Matrix<T> scores) const {
@@ -83,18 +114,19 @@ class TileScores {
     }
   }
 
-  void add_bias(const Tensor& bias, Index first_lane, Range keys, Matrix<T> scores) const {
-    for (Index index = 0; index < V::kLanes; ++index) {
-      const Lane& lane = block_.lane(first_lane + index);
-      if (lane.sees_keys()) {
-        load_row(bias.row(block_.batch(), lane.head, lane.query).part(keys), bias_rows_[index]);
-      } else {
-        clear(bias_rows_[index], padded(keys.size()));
+  /// `load(lane, row)` writes a lane's bias for the tile's keys, and at most a vector more.
+  template <class Load>
+  void add_rows(const Tile& tile, Matrix<T> scores, const Load& load) const {
+    const Index keys = tile.keys.size();
+    for (Index first = 0; first < tile.lanes.size(); first += V::kLanes) {
+      for (Index index = 0; index < V::kLanes; ++index) {
+        const Lane& lane = block_.lane(tile.lanes.begin + first + index);
+        lane.sees_keys() ? load(lane, bias_rows_[index]) : clear(bias_rows_[index], padded(keys));
       }
-    }
-    transpose(bias_rows_, V::kLanes, keys.size(), bias_lanes_);
-    for (Index key = 0; key < keys.size(); ++key) {
-      (V::load(scores[key]) + V::load(bias_lanes_[key])).store(scores[key]);
+      transpose(bias_rows_, V::kLanes, keys, bias_lanes_);
+      for (Index key = 0; key < keys; ++key) {
+        (V::load(scores[key] + first) + V::load(bias_lanes_[key])).store(scores[key] + first);
+      }
     }
   }
 
@@ -135,11 +167,14 @@ class ListScores {
         if (list.keys[index] == bias->keys[entry]) scores[index] += convert<T>(bias->values[entry]);
       }
     }
-    if (!problem_.plan->alibi) return;
-    const Slope row = slope_of(*problem_.plan->alibi, block_.batch(), lane);
+    if (!problem_.plan->distances) return;
+    const Ruler ruler(problem_, block_.batch(), lane);
+    const Row table = problem_.table.row(block_.batch(), lane.head, 0);
     for (Index index = 0; index < list.count; ++index) {
-      scores[index] -=
-          static_cast<T>(row.slope) * static_cast<T>(std::abs(row.anchor - list.keys[index]));
+      const Key key = list.keys[index];
+      scores[index] += problem_.table ? table.at<T>(ruler.entry(key, table.size))
+                                      : static_cast<T>(-ruler.slope) *
+                                            static_cast<T>(std::abs(ruler.distance(key)));
     }
   }
 
