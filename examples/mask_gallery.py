@@ -7,18 +7,24 @@ import numpy as np
 
 import maskwise as mw
 
-LENGTH = 1024
-
-generator = np.random.default_rng(0)
+rng = np.random.default_rng(0)
 MASKS = {
-    "documents": mw.ragged([0, 300, 340, 760, LENGTH]) & mw.causal(),
-    "sinks": mw.window(127, 0) | (mw.prefix(32) & mw.causal()),
+    "causal": mw.causal(),
+    "window": mw.window(100, 100),
     "prefix": mw.causal() | mw.prefix(300),
-    "selected": mw.window(48, 48) | mw.select(generator.integers(0, LENGTH, (LENGTH, 2))),
+    "padding": mw.padding([700], [700]),
+    "documents": mw.documents(np.arange(1024) // 128 % 3),
+    "ragged": mw.ragged([0, 300, 340, 760, 1024]) & mw.causal(),
+    "sinks": mw.window(127, 0) | (mw.prefix(32) & mw.causal()),
+    "tree": mw.tree([255 if i in (512, 768) else i - 1 for i in range(1024)]),
+    "grid": mw.neighborhood((16, 64), (5, 17)),
+    "blocks": mw.dense(rng.random((16, 16)) < 0.3, block_size=64),
+    "selected": mw.window(48, 48) | mw.select(rng.integers(0, 1024, (1024, 2))),
+    "predicate": mw.predicate(lambda b, h, i, j: (i // 64 + j // 64) % 4 == 0),
 }
 
 folder = Path(sys.argv[1] if sys.argv[1:] else ".")
-x = np.zeros((1, 1, LENGTH, 64), np.float32)
+x = np.zeros((1, 1, 1024, 64), np.float32)
 for name, mask in MASKS.items():
     explanation = mw.explain(x, x, x, mask)
     explanation.plot(folder / f"{name}.png")

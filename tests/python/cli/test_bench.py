@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from maskwise._cli.bench import attention_rows, plan_rows, plots, sweep_rows, timing
+from maskwise._cli.bench import attention_rows, grid_rows, plan_rows, plots, sweep_rows, timing
 from maskwise._cli.bench.cases import BOTH, CASES, FORWARD, GROUPS
 from maskwise._cli.bench.draws import draw_problems
 from maskwise._cli.bench.memory import can_measure_memory, in_fresh_process, peak_growth
@@ -50,6 +50,14 @@ def test_every_case_runs(name):
     rows = small_rows(name)
     assert [row.stage for row in rows if row.kernel] == list(shrunk(name).passes)
     assert any(row.figure.target for row in rows) or SETTINGS.threads == 1
+
+
+@pytest.mark.parametrize("name", [case.name for case in GROUPS["grids"]])
+def test_every_grid_case_agrees_with_sdpa_and_has_its_targets(name, monkeypatch):
+    monkeypatch.setattr(grid_rows, "can_measure_memory", lambda: False)
+    tokens = {1: (512,), 2: (14, 15), 3: (5, 9, 10)}[len(CASES[name].options["tokens"])]
+    rows = grid_rows.rows(name, SETTINGS, **CASES[name].options | {"tokens": tokens})
+    assert [row.stage for row in rows if row.figure.target] == [FORWARD, BOTH]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -110,12 +110,8 @@ def test_a_rank_with_no_tokens(run, length):
     assert 0 in check(run, 4, call).tokens
 
 
-def _by_batch_and_head(b, h, i, j):
-    return (i + j) % (2 + b + h) == 0
-
-
 def test_predicate_of_batch_and_head(run):
-    check(run, 3, make_call(SHAPE, Predicate(_by_batch_and_head)))
+    check(run, 3, make_call(SHAPE, Predicate(jobs.by_batch_and_head)))
 
 
 @pytest.mark.parametrize("bias_shape", [(40, 40), (2, 1, 40), (40, 1), ()])

@@ -1,5 +1,6 @@
 """The short examples run to their end, which they reach only if the outputs agree."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -33,7 +34,8 @@ def test_whisper_padding(run_example):
 def test_mask_gallery(run_example, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.argv", ["mask_gallery.py", str(tmp_path)])
     assert "tiled+sparse" in run_example("mask_gallery.py")
-    assert len(list(tmp_path.glob("*.png"))) == 4
+    manual = (EXAMPLES.parent / "docs" / "masks.md").read_text()
+    assert {x.name for x in tmp_path.glob("*.png")} == set(re.findall(r"images/(\w+.png)", manual))
 
 
 def test_sparse_mask(run_example):

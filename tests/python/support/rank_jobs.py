@@ -23,6 +23,11 @@ RANKS = 4
 TIMEOUT = timedelta(seconds=120)
 
 
+def by_batch_and_head(b, h, i, j):
+    """A predicate that the ranks can import."""
+    return (i + j) % (2 + b + h) == 0
+
+
 @cache
 def group_of(size):
     """The last ranks, so that a rank's number in the group is not its number in the world."""

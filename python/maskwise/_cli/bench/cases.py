@@ -179,6 +179,11 @@ def _encoding(name: str, summary: str, model: object, *batches: Any, **options: 
     return Case(name, summary, size, "encoder", options, device)
 
 
+def _grid(name: str, summary: str, *values: Any) -> Case:
+    options = dict(zip(("form", "heads", "tokens", "size", "gain"), values, strict=True))
+    return Case(name, summary, " x ".join(map(str, options["tokens"])), "grid", options)
+
+
 def _encoder_cases() -> Iterator[Case]:
     fours = [sorted(_TEXTS)[first : first + 4] for first in range(0, len(_TEXTS), 4)]
     for name, title, model, one, batch in (
@@ -237,6 +242,14 @@ GROUPS = {
     ],
     "prefixes": list(_prefix_cases()),
     "encoder": list(_encoder_cases()),
+    "grids": [
+        _grid("image", "a window of 13 x 13", "grid", 4, (96, 96), 13, 20),
+        _grid("video", "a window of 5 x 9 x 9", "grid", 1, (16, 32, 32), (5, 9, 9), 15),
+        _grid("blocks", "a random 10% of 64 x 64 blocks", "blocks", 2, (8192,), 64, 8),
+        _grid("picks", "causal, 4 blocks of 128 keys a query", "picks", 2, (8192,), 128, 2),
+        _grid("relative-bias", "a learned table under a window", "table", 2, (8192,), None, 0),
+        _grid("alibi", "ALiBi under a window", "alibi", 2, (8192,), None, 0),
+    ],
     "engines": [
         Case(name, f"{model} in int8 and bf16", "11 to 1,344 tokens", "engine", {"model": model})
         for name, model in _PUBLISHED.items()
