@@ -30,10 +30,7 @@ install(TARGETS _core LIBRARY DESTINATION maskwise COMPONENT python)
 
 # The same module with an emulated GPU, which `pytest --gpu=FILE` loads in its place.
 if(TARGET maskwise_emulated)
-  get_target_property(sources _core SOURCES)
-  nanobind_add_module(_emulated_core STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
-  set_target_properties(_emulated_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY emulated
-                                                  EXPORT_COMPILE_COMMANDS OFF)
-  target_include_directories(_emulated_core PRIVATE $<TARGET_PROPERTY:_core,INCLUDE_DIRECTORIES>)
+  nanobind_add_module(_emulated_core STABLE_ABI NB_SUPPRESS_WARNINGS $<TARGET_OBJECTS:_core>)
+  set_target_properties(_emulated_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY emulated)
   target_link_libraries(_emulated_core PRIVATE maskwise_emulated)
 endif()

@@ -1,8 +1,7 @@
 // A program for the host, which counts the entries of the emulator's layouts that differ from
 // CuTe's.
 #include <cstdio>
-#include <cute/atom/copy_atom.hpp>
-#include <cute/atom/mma_atom.hpp>
+#include <cute/tensor.hpp>
 
 #include "emulator/layouts.h"
 
