@@ -11,6 +11,7 @@
 
 #include "casters.h"
 #include "runtime.h"
+#include "snapshot.h"
 
 namespace maskwise::python {
 namespace {
@@ -24,7 +25,10 @@ using LayerFields = std::tuple<std::array<std::optional<LinearFields>, 7>,
 using RotaryFields = std::tuple<ConstView, ConstView, bool, bool>;
 /// A layer's index, its window and its rotation.
 using StepFields = std::tuple<std::size_t, MaybeCount, MaybeCount, std::optional<RotaryFields>>;
-using InputFields = std::tuple<ConstView, MaybeView, Mask, MaybeView, bool>;
+/// Tables, and their norm.
+using EmbeddingFields = std::pair<std::vector<ConstView>, NormFields>;
+/// The last are the ids for each table, if the library is to look those up.
+using InputFields = std::tuple<ConstView, MaybeView, Mask, MaybeView, bool, std::vector<ConstView>>;
 
 Linear from(const LinearFields& fields) {
   const auto& [weight, bias, int8] = fields;
@@ -67,11 +71,12 @@ EncoderLayer from(const LayerFields& fields) {
 
 struct Layers {
   Layers(const std::vector<LayerFields>& fields, std::int64_t heads, std::int64_t key_heads,
-         std::optional<double> scale, bool norms_first)
+         std::optional<double> scale, bool norms_first, std::optional<EmbeddingFields> tables)
       : options{.heads = heads,
                 .norm_order = norms_first ? NormOrder::kPre : NormOrder::kPost,
                 .key_heads = key_heads,
-                .scale = scale} {
+                .scale = scale},
+        embeddings(std::move(tables)) {
     for (const LayerFields& layer : fields) all.push_back(from(layer));
   }
 
@@ -85,6 +90,7 @@ struct Layers {
 
   std::vector<EncoderLayer> all;
   EncoderOptions options;
+  std::optional<EmbeddingFields> embeddings;
 };
 
 void encode_steps(const Layers& given, const std::vector<StepFields>& steps,
@@ -98,10 +104,17 @@ void encode_steps(const Layers& given, const std::vector<StepFields>& steps,
     layer.rotary = maybe(rotary);
   }
   with_runtime(threads, [&](const Runtime& runtime) {
-    const auto& [hidden, real, mask, bias, is_relative] = inputs;
+    const auto& [hidden, real, mask, bias, is_relative, ids] = inputs;
+    EncoderInputs all{hidden, real, mask, bias, std::nullopt, is_relative};
+    if (given.embeddings && !ids.empty()) {
+      const auto& [tables, norm] = *given.embeddings;
+      all.embeddings = {{}, from(norm)};
+      for (std::size_t index = 0; index < ids.size(); ++index)
+        all.embeddings->lookups.push_back({tables.at(index), ids[index]});
+    }
     EncoderOptions options = given.options;
     options.runtime = runtime;
-    encode(layers, {hidden, real, mask, bias, std::nullopt, is_relative}, options, outputs);
+    encode(layers, all, options, outputs);
   });
 }
 
@@ -115,8 +128,11 @@ void bind_encoder(nanobind::module_& module) {
   nanobind::class_<Int8Weight>(module, "Int8Weight").def("resembles", &Int8Weight::resembles);
   nanobind::class_<Layers>(module, "Layers")
       .def(nanobind::init<std::vector<LayerFields>, std::int64_t, std::int64_t,
-                          std::optional<double>, bool>())
+                          std::optional<double>, bool, std::optional<EmbeddingFields>>())
       .def("resemble_their_weights", &Layers::resemble_their_weights);
+  nanobind::class_<DictSnapshot>(module, "DictSnapshot")
+      .def(nanobind::init<const nanobind::list&>())
+      .def("is_current", &DictSnapshot::is_current);
   module.def("quantize", &quantize).def("encode", &encode_steps);
 }
 

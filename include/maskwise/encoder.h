@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 namespace maskwise {
 
@@ -101,6 +102,18 @@ enum class NormOrder : std::uint8_t {
   kPre,   ///< x + f(norm(x)), as in ViT.
 };
 
+/// Adds a row of a table to each real token's states.
+struct Lookup {
+  ConstView table;  ///< [rows, width]
+  ConstView ids;    ///< Integers that broadcast to [B, L].
+};
+
+/// Makes the first layer's states from the lookups' sum, so that padding costs nothing there too.
+struct Embeddings {
+  std::vector<Lookup> lookups;  ///< One or more.
+  LayerNorm norm;
+};
+
 struct EncoderInputs {
   ConstView hidden;                 ///< [B, L, width]
   std::optional<ConstView> real{};  ///< Bool or integers, [B, L]. Zero marks padding.
@@ -109,6 +122,7 @@ struct EncoderInputs {
   std::optional<Rotary> rotary{};
   /// `bias` is a table by the distance between real tokens, as for `relative_bias`.
   bool bias_is_relative = false;
+  std::optional<Embeddings> embeddings{};  ///< With these, `hidden` gives only a shape and a dtype.
 };
 
 struct EncoderOptions {

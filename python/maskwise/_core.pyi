@@ -1,7 +1,7 @@
 """The compiled library. include/maskwise documents what each function means."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,10 @@ _Norm: TypeAlias = tuple[_Maybe, _Maybe, float, int, bool]
 _Layer: TypeAlias = tuple[Sequence[_Linear | None], Sequence[_Norm | None], int]
 _Rotary: TypeAlias = tuple[Descriptor, Descriptor, bool, bool]
 
+class DictSnapshot:
+    def __init__(self, dicts: list[Any], /) -> None: ...
+    def is_current(self) -> bool: ...
+
 class Int8Weight:
     def resembles(self, weight: Descriptor, /) -> bool: ...
 
@@ -31,6 +35,7 @@ class Layers:
         key_heads: int,
         scale: float | None,
         norms_first: bool,
+        tables_and_norm: tuple[list[Descriptor], _Norm] | None,
         /,
     ) -> None: ...
     def resemble_their_weights(self) -> bool: ...
@@ -82,7 +87,7 @@ def quantize(weight: Descriptor, threads: Threads, /) -> Int8Weight: ...
 def encode(
     layers: Layers,
     index_left_right_rotary: Sequence[tuple[int, int | None, int | None, _Rotary | None]],
-    hidden_real_mask_bias_is_relative: tuple[Descriptor, _Maybe, Mask, _Maybe, bool],
+    inputs: tuple[Descriptor, _Maybe, Mask, _Maybe, bool, list[Descriptor]],
     threads: Threads,
     outputs: list[Descriptor],
     /,

@@ -73,6 +73,27 @@ void check_rotary(const Rotary& rotary, const ConstView& hidden, Index head_size
   }
 }
 
+Row check_vector(const std::optional<ConstView>& array, Index size, const Name& name) {
+  return array ? check_floats(*array, {size}, name).row(0, 0, 0) : Row{};
+}
+
+cpu::Norm check_norm(const LayerNorm& given, Index size, const Name& name) {
+  const auto part = [&](const char* text) {
+    return Name{name.argument, name.index, name.member, text};
+  };
+  if (!std::isfinite(given.epsilon) || given.epsilon < 0) {
+    fail("encode: ", part(".epsilon"), " is ", given.epsilon,
+         "; expected a finite number, 0 or more.");
+  }
+  if (given.kind > NormKind::kNone) fail("encode: ", part(".kind"), " is not a NormKind.");
+  return {check_vector(given.weight, size, part(".weight")),
+          check_vector(given.bias, size, part(".bias")),
+          given.epsilon,
+          given.kind,
+          given.adds_one,
+          size};
+}
+
 class LayerChecker {
  public:
   LayerChecker(const EncoderLayer& first, const EncoderInputs& inputs,
@@ -120,14 +141,10 @@ class LayerChecker {
     return {"layers", index_, member, part};
   }
 
-  static Row vector(const std::optional<ConstView>& array, Index size, const Name& name) {
-    return array ? check_floats(*array, {size}, name).row(0, 0, 0) : Row{};
-  }
-
   cpu::Weights linear(const Linear& given, Index outputs, Index inputs, const char* member) const {
     const cpu::Weights weights{
         check_floats(given.weight, {outputs, inputs}, name(member, ".weight")),
-        vector(given.bias, outputs, name(member, ".bias")),
+        check_vector(given.bias, outputs, name(member, ".bias")),
         given.int8 ? &given.int8->data() : nullptr};
     if (given.int8.has_value() != is_int8_) {
       fail("encode: ", name(member, ".int8"), is_int8_ ? " is missing" : " is set",
@@ -140,18 +157,7 @@ class LayerChecker {
   }
 
   cpu::Norm norm(const LayerNorm& given, Index size, const char* member) const {
-    if (!std::isfinite(given.epsilon) || given.epsilon < 0) {
-      fail("encode: ", name(member, ".epsilon"), " is ", given.epsilon,
-           "; expected a finite number, 0 or more.");
-    }
-    if (given.kind > NormKind::kNone)
-      fail("encode: ", name(member, ".kind"), " is not a NormKind.");
-    return {vector(given.weight, size, name(member, ".weight")),
-            vector(given.bias, size, name(member, ".bias")),
-            given.epsilon,
-            given.kind,
-            given.adds_one,
-            size};
+    return check_norm(given, size, name(member));
   }
 
   std::optional<cpu::Norm> norm(const std::optional<LayerNorm>& given, Index size,
@@ -199,6 +205,34 @@ void check_attention(const EncoderInputs& inputs, const EncoderOptions& options,
 }
 
 }  // namespace
+
+std::optional<CheckedEmbeddings> check_embeddings(const EncoderInputs& inputs,
+                                                  const RealTokens& tokens) {
+  if (!inputs.embeddings) return {};
+  const auto& [lookups, norm] = *inputs.embeddings;
+  const Index width = inputs.hidden.shape[2];
+  if (lookups.empty()) fail("encode: embeddings has no lookups; expected 1 or more.");
+  CheckedEmbeddings checked{{}, {}, check_norm(norm, width, {"embeddings", -1, ".norm"})};
+  for (Index index = 0; const auto& [table, ids] : lookups) {
+    const Tensor rows = check_floats(table, {table.shape[0], width}, {"lookups", index, ".table"});
+    const Name name{"lookups", index++, "", ".ids"};
+    check_rank(ids, 2, name);
+    check_broadcast(ids, {1, 1, tokens.batch(), tokens.length()}, "ids");
+    if (is_float(ids.dtype) || ids.dtype == DType::kBool)
+      fail("encode: ", name, " must be integers.");
+    const Tensor places = align_right(ids);
+    checked.first_rows.push_back(rows.row(0, 0, 0));
+    checked.offsets.push_back(
+        tokens.offsets(places.strides[2], places.strides[3], {0, tokens.count()}));
+    for (Index& offset : checked.offsets.back()) {
+      const Index id = Row{places.data + offset, ids.dtype}.integer(0);
+      if (id < 0 || id >= table.shape[0])
+        fail("encode: ", name, " holds ", id, ", but its table has ", table.shape[0], " rows.");
+      offset = id * rows.strides[2];
+    }
+  }
+  return checked;
+}
 
 Tensor check_int8_source(const ConstView& weight) {
   const Tensor matrix =

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "cpu/encoder.h"
+#include "encoder/tokens.h"
 
 namespace maskwise::detail::encoder {
 
@@ -27,6 +27,16 @@ struct Layer {
   std::pair<std::optional<Index>, std::optional<Index>> window;
   const Rotary* rotary;  // May be null.
 };
+
+struct CheckedEmbeddings {
+  std::vector<Row> first_rows;
+  std::vector<std::vector<Index>> offsets;  // Of each table's row for each real token.
+  cpu::Norm norm;
+};
+
+/// For inputs that `check_call` has passed.
+std::optional<CheckedEmbeddings> check_embeddings(const EncoderInputs& inputs,
+                                                  const RealTokens& tokens);
 
 Tensor check_int8_source(const ConstView& weight);
 

@@ -27,6 +27,7 @@ Stack::Stack(Scratch& scratch, std::span<const Layer> layers, const EncoderInput
                : cpu::int8_units(options.runtime.instruction_set).back()),
       inner_features(widest_inner(layers)),
       tokens(inputs),
+      embeddings(check_embeddings(inputs, tokens)),
       attention(scratch, tokens, layers, inputs, options),
       states{take(scratch, tokens.count(), inputs.hidden.shape[2]), tokens.count(),
              inputs.hidden.shape[2]} {}
@@ -42,6 +43,16 @@ Chunk::Chunk(const Stack& stack, Range tokens, const Workspace& workspace, const
       normed_{workspace.normed, states_.tokens, states_.features},
       inner_(workspace.inner),
       runtime_(runtime) {}
+
+void Chunk::embed(const CheckedEmbeddings& embeddings) const {
+  const cpu::Norm as_is{{}, {}, 0, NormKind::kNone, false, states_.features};
+  for (std::size_t index = 0; index < embeddings.offsets.size(); ++index) {
+    const cpu::TokenRows rows{embeddings.first_rows[index], embeddings.offsets[index].data()};
+    cpu::read_tokens(rows.from(tokens_.begin), index == 0 ? states_ : normed_, runtime_);
+    if (index > 0) cpu::normalize(as_is, normed_, states_, true, runtime_);
+  }
+  cpu::normalize(embeddings.norm, states_, states_, false, runtime_);
+}
 
 void Chunk::prepare(const Layer& layer) const {
   const cpu::TokenLanes input = norm_before(layer.attention_norm);

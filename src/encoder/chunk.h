@@ -15,6 +15,7 @@ struct Stack {
   const cpu::Int8Unit* int8;  // Null for float weights.
   Index inner_features;       // The most that a step needs beside the states.
   RealTokens tokens;
+  std::optional<CheckedEmbeddings> embeddings;
   SelfAttention attention;
   cpu::TokenLanes states;
 };
@@ -30,6 +31,7 @@ class Chunk {
  public:
   Chunk(const Stack& stack, Range tokens, const Workspace& workspace, const Runtime& runtime);
 
+  void embed(const CheckedEmbeddings& embeddings) const;
   /// Writes the tokens' queries, keys and values.
   void prepare(const Layer& layer) const;
   /// Takes the results of attention, and brings the states to the end of the layer.

@@ -38,6 +38,7 @@ void run(std::span<const Layer> layers, const EncoderInputs& inputs, const Encod
   // What lies between the attention of the layer before that one, and its own.
   const auto approach = [&](Index next) {
     const auto step = [&](const Chunk& chunk) {
+      if (next == 0 && stack.embeddings) chunk.embed(*stack.embeddings);
       if (next > 0) chunk.finish(layers[next - 1]);
       if (next < std::ssize(layers)) chunk.prepare(layers[next]);
     };
@@ -50,7 +51,7 @@ void run(std::span<const Layer> layers, const EncoderInputs& inputs, const Encod
       step({stack, overlap(rest, {first, first + size}), shared, runtime});
     }
   };
-  stack.tokens.read(inputs.hidden, stack.states, runtime);
+  if (!stack.embeddings) stack.tokens.read(inputs.hidden, stack.states, runtime);
   approach(0);
   for (Index index = 0; index < std::ssize(layers); ++index) {
     stack.attention.attend(layers[index]);

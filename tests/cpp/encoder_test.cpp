@@ -256,6 +256,38 @@ TEST_P(EncoderOn, WeightsNeedNotBeAligned) {
   EXPECT_EQ(output.values(), call.run(1)[0].values());
 }
 
+TEST_P(EncoderOn, EmbeddingsAreTheNormOfTheLookupsSum) {
+  constexpr Index kWidth = 37;
+  Random random(11);
+  EncoderCall call({.batch = 3, .length = 45, .width = kWidth, .layers = 1}, random);
+  call.options.runtime = {.threads = 2, .instruction_set = GetParam().instruction_set};
+  const Array table = random_array(random, {1, 1, 45, kWidth}, 1, true);
+  Array words(DType::kInt32, {1, 1, 3, 45});
+  Array positions(DType::kInt64, {1, 1, 1, 45});
+  for (Array* ids : {&words, &positions})
+    ids->fill([&](const Axes&) { return random.between(0, 44); });
+  const auto sum = [&](const Axes& at, Index feature) {
+    const auto row = [&](const Array& ids) { return std::lround(ids.get({0, 0, at[1], at[2]})); };
+    return table.get({0, 0, row(words), feature}) + table.get({0, 0, row(positions), feature});
+  };
+  call.hidden.fill([&](const Axes& at) {
+    double squares = 0;
+    for (Index feature = 0; feature < kWidth; ++feature) squares += std::pow(sum(at, feature), 2);
+    return sum(at, at[3]) / std::sqrt(squares / kWidth);
+  });
+  add_padding(call, random, 0.8);
+  const std::vector<double> wanted = call.reference()[0];
+  call.hidden.fill([](const Axes&) { return kNan; });
+  EncoderInputs inputs = call.inputs();
+  inputs.embeddings = {
+      {{table.view({2, 3}), words.view({2, 3})}, {table.view({2, 3}), positions.view({2, 3})}},
+      {.epsilon = 0, .kind = NormKind::kRms}};
+  const Array output(DType::kFloat32, call.hidden.shape());
+  encode(call.layer_views(), inputs, call.options, std::array{output.view({1, 2, 3})});
+  for (std::size_t index = 0; const double got : output.values())
+    ASSERT_NEAR(got, wanted[index++], 2e-5 + (8 * flushed_float16()));
+}
+
 TEST_P(EncoderOn, NanStaysInItsSequence) {
   Random random(5);
   EncoderCall call({}, random);
@@ -352,6 +384,12 @@ TEST(Encoder, NamesABadArgumentAndWritesNothing) {
                  [](Arguments& x) { x.layers[0].query.int8.emplace(x.layers[0].query.weight); });
   expect_refused("layers[0].query.int8 was made from a weight of another shape",
                  [](Arguments& x) { x.layers[0].query.int8.emplace(x.layers[0].up.weight); });
+  expect_refused("embeddings has no lookups", [](Arguments& x) { x.inputs.embeddings.emplace(); });
+  for (const int id : {-1, 12}) {
+    expect_refused("lookups[0].ids holds " + std::to_string(id), [&](Arguments& x) {
+      x.inputs.embeddings = {{{x.layers[0].up.weight, view(&id, DType::kInt32, {1, 1})}}, {}};
+    });
+  }
   expect_refused("1 outputs for 0 layers", [](Arguments& x) { x.layers.clear(); });
 }
 

@@ -19,7 +19,7 @@ constexpr Bf16Kernels bf16_kernels_on(InstructionSet set, double multiply_add_co
   return {.passes = passes_on<Pairing<Unit>>(set, multiply_add_cost),
           .vector_set = kSet,
           .pair_features = pair_features,
-          .project = [](LinearParts& parts) { Bf16Linear::run(parts, Unit().multiplier()); }};
+          .project = [](LinearParts& parts) { Bf16Linear::run(parts, Unit()); }};
 }
 
 /// A group's three tiles of rows, times a strip.
@@ -30,9 +30,9 @@ void multiply_byte_tiles(const Int8Product& p) {
     Tiles::clear<0>();
     Tiles::clear<1>();
     Tiles::clear<2>();
-    for (Index line = 0; line < p.input.words / kLineWords; ++line) {
+    for (Index line = 0; line < p.projection.rounded.words / kLineWords; ++line) {
       const std::uint32_t* weights = p.weights + (3 * line * kTile);
-      Tiles::load<6>(p.input.at(token) + (line * kTile), kLineWords);
+      Tiles::load<6>(p.projection.rounded.at(token) + (line * kTile), kLineWords);
       Tiles::load<3>(weights, kLineWords);
       Tiles::add_byte_products<0, 3, 6>();
       Tiles::load<4>(weights + kTile, kLineWords);
@@ -40,10 +40,13 @@ void multiply_byte_tiles(const Int8Product& p) {
       Tiles::load<5>(weights + (2 * kTile), kLineWords);
       Tiles::add_byte_products<2, 5, 6>();
     }
-    const Matrix<std::uint32_t> sums = p.sums.from(0, token - p.tokens.begin);
-    Tiles::store<0>(sums[0], sums.stride);
-    Tiles::store<1>(sums[kTileSide], sums.stride);
-    Tiles::store<2>(sums[2 * kTileSide], sums.stride);
+    alignas(64) std::uint32_t sums[Int8Product::kRows][kTileSide];
+    Tiles::store<0>(sums[0], kTileSide);
+    Tiles::store<1>(sums[kTileSide], kTileSide);
+    Tiles::store<2>(sums[2 * kTileSide], kTileSide);
+    for (Index lane = 0; lane < kTileSide && token + lane < p.tokens.end; lane += kVectorTokens)
+      p.write<Int8Product::kRows>(0, token + lane,
+                                  [&](int row) { return load_vector(sums[row] + lane); });
   }
 }
 
@@ -51,7 +54,7 @@ void multiply_byte_tiles(const Int8Product& p) {
 
 constinit const Int8Unit kByteTiles = {InstructionSet::kAmx, false, [](LinearParts& parts) {
                                          const Tiles tiles;
-                                         Int8Linear::run(parts, multiply_byte_tiles);
+                                         project_bytes(parts, multiply_byte_tiles);
                                        }};
 constinit const Bf16Kernels kDotKernels =
     bf16_kernels_on<DotUnit>(InstructionSet::kAvx512Bf16, 0.55);

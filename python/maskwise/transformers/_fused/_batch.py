@@ -46,6 +46,8 @@ class Batch:
     bias: Tensor | None = None
     table: Tensor | None = None
     """That of a relative bias."""
+    lookups: Sequence[Tensor] = ()
+    """The ids of words, token types and positions, if the library makes the embeddings."""
     kinds: Sequence[str] = ()
     """Of each layer, if they differ."""
     reaches: dict[str | None, Reach] = field(default_factory=lambda: {None: Reach()})
@@ -77,6 +79,8 @@ def read_mask(mask: object, hidden: Tensor, reads: Reads | None) -> Batch:
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 4):
         raise UnservedError(f"its attention mask is a {type(mask).__name__} of an unknown form")
     if mask.ndim == 2:
+        if mask.is_cpu and reads is not None and mask.shape == (batch, length) and mask.all():
+            return Batch()
         mask = mask[:, None, None].bool()
     if mask.shape[0] not in (1, batch) or mask.shape[2] not in (1, length):
         raise _misfit(mask, hidden)

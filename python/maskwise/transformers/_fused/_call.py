@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from ...torch._mode import PLAIN_TYPES
 from ...torch._routing import is_usable
 from .._forward import Forward
 from .._internals import NAME, implementation
-from . import _graphs, _native, _packed, _positions
+from . import _graphs, _lookups, _native, _packed, _positions
 from ._batch import Batch, read_mask
 from ._families import follow
 from ._layers import Stack
@@ -69,6 +70,28 @@ class Call:
         self._packing: Packing | None = None
         self._waiting: list[tuple[int, Tensor]] = []
         self._handed_out: Tensor | None = None
+
+    def run_whole(self) -> Any:
+        """The usual call of a BERT, with only the pooler of its own code. None for any other."""
+        forward, stack = self._forward, self._stack
+        lookups = _lookups.ids_of(forward, stack)
+        if lookups is None or self._wants_all_states or torch.is_grad_enabled():
+            return None
+        words = stack.embedding_weights[0]
+        hidden = torch.empty(*lookups[0].shape, words.shape[1], dtype=words.dtype, device="cpu")
+        batch = read_mask(forward.arguments.get("attention_mask"), hidden, self._reads)
+        if not (self._is_plain_inference(hidden, batch) and self._fits_the_library(hidden)):
+            return None
+        batch.lookups = lookups
+        try:
+            [states] = self._run(range(len(stack.layers)), hidden, batch)
+        except ValueError:  # The model's own code has the error that its users know.
+            return None
+        self._batch, pooler = batch, forward.model._modules.get("pooler")
+        pooled = None if pooler is None else pooler(states)
+        return BaseModelOutputWithPoolingAndCrossAttentions(
+            last_hidden_state=states, pooler_output=pooled
+        )
 
     def turn(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Takes a layer's arguments, and returns what that layer would."""
@@ -174,15 +197,17 @@ class Call:
 
     def _is_learning(self, hidden: Tensor, batch: Batch) -> bool:
         stack = self._stack
-        may_learn = stack.has_learned_weights or stack.has_adapters or stack.has_loose_weights
         return torch.is_grad_enabled() and (
-            may_learn or hidden.requires_grad or batch.needs_gradient
+            stack.has_adapters
+            or stack.has_loose_weights
+            or batch.needs_gradient
+            or any(x.requires_grad for x in (hidden, *stack.weights))
         )
 
     def _fits_the_library(self, hidden: Tensor) -> bool:
         if hidden.dtype not in _native.DTYPES or torch.is_autocast_enabled("cpu"):
             return False
-        if (activation := _native.unknown_activation(self._stack)) is not None:
+        if (activation := self._stack.unknown_activation) is not None:
             self.notice = (
                 "drops its padding, but runs its own linear modules, because maskwise has no "
                 f"kernel for the activation {activation}"

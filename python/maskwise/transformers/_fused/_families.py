@@ -63,6 +63,8 @@ class Family:
     is_fairseq: bool = False
     """Layers take time first, and a 2-D mask that is true at padding."""
     clamps_float16: bool = False
+    looks_up: Literal["bert", "roberta"] | None = None
+    """Its embeddings are those of that model, which the library can make."""
     has_windows: bool = False
     """The configuration's ``layer_types`` say which layers have one."""
     is_decoder: bool = False
@@ -252,6 +254,7 @@ _DINOV2_PARTS = _VIT_PARTS._replace(
 _GATED_DINOV2_PARTS = _DINOV2_PARTS._replace(**_GATED, activation="mlp.act_fn")
 
 _BERT = Family("encoder.layer", _BERT_PARTS)
+_ROBERTA = replace(_BERT, looks_up="roberta")
 _LAYOUTLM = Family("encoder.layer", _LAYOUTLM_PARTS, passes_mask_on=False)
 _BART = Family("layers", _BART_PARTS, layer_drop="layerdrop", clamps_float16=True)
 _MBART = replace(_BART, norms_first=True, final_norm="layer_norm")
@@ -291,8 +294,8 @@ FAMILIES = {
     "AlbertModel": Family("encoder.albert_layer_groups", _ALBERT_PARTS, shares_layers=True),
     "BartEncoder": _BART,
     "BertGenerationEncoder": _BERT,
-    "BertModel": _BERT,
-    "CamembertModel": _BERT,
+    "BertModel": replace(_BERT, looks_up="bert"),
+    "CamembertModel": _ROBERTA,
     "CLIPVisionModel": Family(
         "encoder.layers", _CLIP_PARTS, norms_first=True, passes_mask_on=False
     ),
@@ -323,7 +326,7 @@ FAMILIES = {
     "ProphetNetEncoder": Family("layers", _PROPHETNET_PARTS, passes_mask_on=False),
     "Qwen3Model": _QWEN3,
     "RemBertModel": _BERT,
-    "RobertaModel": _BERT,
+    "RobertaModel": _ROBERTA,
     "RoCBertModel": _BERT,
     "RoFormerModel": replace(_BERT, positions="rotary"),
     "SiglipTextModel": replace(_SIGLIP, pools_padding=True),
@@ -337,7 +340,7 @@ FAMILIES = {
     "ViTMSNModel": _VIT,
     "Wav2Vec2Model": _WAV2VEC2,
     "WhisperEncoder": replace(_MBART, final_norm=None, passes_mask_on=False),
-    "XLMRobertaModel": _BERT,
+    "XLMRobertaModel": _ROBERTA,
     "YolosModel": Family(
         "encoder.layer",
         _VILT_PARTS._replace(weights_dropout="attention.attention.dropout_prob"),

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from ...torch._mode import PLAIN_TYPES
 from .._internals import is_stock
 from .._replacement import Replacement
+from ._activations import activation_code
 from ._families import Family, follow
 from ._snapshot import Snapshot
 from ._stock import NORMS, Inspector, UnservedError, name_of
 
+TABLES = ("word_embeddings", "token_type_embeddings", "position_embeddings")
 _RATES = (nn.Dropout, nn.Identity, float, int)
 _DROPOUTS = ("weights_dropout", "output_dropout", "inner_dropout", "down_dropout")
 _FLAGS = ("is_decoder", "encoder_decoder_attention", "attn_logit_softcapping")
@@ -57,6 +59,7 @@ class Stack:
         self.has_loose_weights = False
         """Tensors that aren't parameters, as in the replicas of `DataParallel`."""
         self.weights: list[Tensor] = []
+        self.embedding_weights: list[Tensor] = []
         config = owner.__dict__.get("config")
         self.is_causal = family.is_decoder and not getattr(config, "use_bidirectional_attention", 0)
         self._configs = {id(config): config}
@@ -76,10 +79,16 @@ class Stack:
         if len(self._shapes) != 1:
             raise UnservedError("its layers differ in their class, heads, scaling or rotation")
         self.heads, self.key_heads, self.head_size, self.scale, *_ = self._shapes.pop()
-        self.has_learned_weights = any(weight.requires_grad for weight in self.weights)
+        self.unknown_activation = next(
+            (x.activation for x in self.layers if activation_code(x.activation) is None), None
+        )
+        self.embeddings = self._read_embeddings(owner, modules) if family.looks_up else None
+        """The module, if the library can do its work."""
         self._inspector.check_attention(self._configs.values())
         modules += [*others, follow(owner, family.layers)]
-        self._snapshot = Snapshot(owner, modules, self._configs.values(), self.weights)
+        self._snapshot = Snapshot(
+            owner, modules, self._configs.values(), self.weights + self.embedding_weights
+        )
 
     def is_current(self, owner: nn.Module, previous: Any) -> bool:
         """Whether reading the model again would give the same. That takes far longer."""
@@ -88,6 +97,30 @@ class Stack:
         self._inspector.check_surroundings(owner, previous)
         self._inspector.check_attention(self._configs.values())
         return True
+
+    def _read_embeddings(self, owner: Any, modules: list[Any]) -> Any:
+        found = owner.embeddings
+        parts = [found, *found._modules.values()]
+        modules += parts
+        try:
+            kinds = list(map(self._inspector.check, parts))
+        except UnservedError:
+            return None
+        tables = [found._modules.get(name) for name in TABLES]
+        weights = [x._parameters.get("weight") for x in tables if type(x) is nn.Embedding]
+        norm, dropout = map(found._modules.get, ("LayerNorm", "dropout"))
+        if (
+            len(kinds) != 6
+            or len(weights) != 3
+            or (type(norm), type(dropout)) != (nn.LayerNorm, nn.Dropout)
+        ):
+            return None
+        weights += map(norm._parameters.get, ("weight", "bias"))
+        is_plain = all(type(x) is nn.Parameter and x.is_cpu for x in weights)
+        if not is_plain or dropout.training or any(x.max_norm is not None for x in tables):
+            return None
+        self.embedding_weights = weights
+        return found
 
     def _inspect(self, modules: list[Any]) -> list[nn.Module]:
         for module in modules:  # The list grows on the way.

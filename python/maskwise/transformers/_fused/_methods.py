@@ -109,23 +109,13 @@ class ModelForward(Watch):
             raise UnservedError("is_causal is set")
         reads = read_in(forward, family, self._reads)
         call = forward.fused_call = Call(forward, stack, reads, self._library, self._graphs)
-        changes, mask = {}, arguments.get("attention_mask")
-        if mask is None and ids is not None:
-            mask = torch.ones_like(ids)
-        elif mask is None and family.has_windows:
-            tokens = arguments.get("input_ids")
-            tokens = arguments.get("inputs_embeds") if tokens is None else tokens
-            mask = None if tokens is None else tokens.new_ones(tokens.shape[:2])
-        if (
-            passes_mask_on
-            and isinstance(mask, Tensor)
-            and mask.ndim == 2
-            and not call.builds_own_masks
-        ):
-            # Transformers hands a 4-D mask on as it is, and would make L x L entries of a 2-D one.
-            changes["attention_mask"] = mask.bool()[:, None, None]
         try:
-            output = call.finish(super().run(forward, **changes))
+            output = call.run_whole() if self.previous is None else None
+            if output is None:
+                mask = _mask_for_layers(forward, family) if passes_mask_on else None
+                changes = {} if mask is None or call.builds_own_masks else {"attention_mask": mask}
+                output = super().run(forward, **changes)
+            output = call.finish(output)
         finally:
             forward.fused_call = None
         forward.is_served = ids is not None
@@ -173,6 +163,16 @@ class PositionBias(Replacement):
 
 def _current_call() -> Call | None:
     return None if is_dynamo_compiling() else getattr(innermost_forward(), "fused_call", None)
+
+
+def _mask_for_layers(forward: Forward, family: Family) -> Tensor | None:
+    """Transformers hands a 4-D mask on as it is, and would make L x L entries of any other."""
+    arguments = forward.arguments
+    mask, tokens = arguments.get("attention_mask"), arguments.get("input_ids")
+    tokens = arguments.get("inputs_embeds") if tokens is None else tokens
+    if mask is None and tokens is not None and (forward.ids is not None or family.has_windows):
+        mask = tokens.new_ones(tokens.shape[:2])
+    return mask.bool()[:, None, None] if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
 def _between_documents(ids: Tensor, forward: Forward) -> Tensor:

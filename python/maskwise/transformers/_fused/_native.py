@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import activations
 
 from ... import _core
 from ..._base.arrays import Descriptor, describe_optional, describe_tensor
 from ..._base.threads import torch_threads
 from ..._masks import NO_MASK, lower
+from ._activations import activation_code
 from ._batch import Batch, Reach
 from ._families import Parts
 from ._layers import LINEAR_PARTS, NORM_PARTS, Layer, Stack
@@ -20,36 +20,7 @@ from ._stock import NORMS
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-# In the order of the C++ enumeration Activation.
-_GELU, _GELU_TANH, _QUICK_GELU, _SILU, _RELU = range(5)
-_ACTIVATIONS: dict[type, int] = {
-    activations.GELUActivation: _GELU,
-    activations.AccurateGELUActivation: _GELU_TANH,
-    activations.FastGELUActivation: _GELU_TANH,
-    activations.GELUTanh: _GELU_TANH,
-    activations.NewGELUActivation: _GELU_TANH,
-    activations.QuickGELUActivation: _QUICK_GELU,
-    activations.SiLUActivation: _SILU,
-    nn.SiLU: _SILU,
-    nn.ReLU: _RELU,
-}
 _version = attrgetter("_version")
-
-
-def activation_code(activation: object) -> int | None:
-    if type(activation) is nn.GELU:
-        return _GELU_TANH if activation.approximate == "tanh" else _GELU
-    code = _ACTIVATIONS.get(type(activation))
-    inner = vars(activation).get("act") if code is not None else None  # What two of them call.
-    if inner is None or getattr(inner, "__self__", None) is activation:
-        return code
-    options = {"approximate": "tanh"} if code == _GELU_TANH else {}
-    is_gelu = getattr(inner, "func", inner) is nn.functional.gelu
-    return code if is_gelu and getattr(inner, "keywords", {}) == options else None
-
-
-def unknown_activation(stack: Stack) -> object:
-    return next((x.activation for x in stack.layers if activation_code(x.activation) is None), None)
 
 
 class Library:
@@ -82,6 +53,7 @@ class Library:
                 native_mask,
                 describe_optional(bias, "position_bias"),
                 batch.table is not None,
+                [describe_tensor(ids, "input_ids") for ids in batch.lookups],
             ),
             torch_threads(),
             [describe_tensor(output, "output") for output in outputs],
@@ -104,6 +76,7 @@ class _Described:
         self.layers = _core.Layers(
             [self._layer(layer, stack.family.parts) for layer in stack.layers],
             *(stack.heads, stack.key_heads, stack.scale, stack.family.norms_first),
+            _embeddings(stack),
         )
         self._earlier = {}
 
@@ -138,6 +111,12 @@ class _Described:
 
 def _describe(weight: Tensor, share: int = 0, shares: int = 1) -> Descriptor:
     return describe_tensor(weight.detach().chunk(shares)[share], "a layer's weight")
+
+
+def _embeddings(stack: Stack) -> Any:
+    if stack.embeddings is None:
+        return None
+    return list(map(_describe, stack.embedding_weights[:3])), _norm(stack.embeddings.LayerNorm)
 
 
 def _norm(module: nn.Module) -> Any:

@@ -1,20 +1,27 @@
 """Tells quickly whether anything about some modules has changed but their weights' values."""
 
 from collections.abc import Iterable
-from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
+from ... import _core
 from ._stock import methods_of
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_settings = attrgetter("requires_grad", "nbytes", "dtype")
+_TABLES = (
+    "_modules",
+    "_parameters",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+)
+_size_and_type = attrgetter("nbytes", "dtype")
 
 
 class Snapshot:
-    """Every loop in it is one of Python's own. It keeps no reference to `owner`."""
+    """It keeps no reference to `owner`."""
 
     def __init__(
         self,
@@ -24,39 +31,25 @@ class Snapshot:
         weights: list[Tensor],
     ) -> None:
         self._modules, self._weights = modules, weights
+        self._matrices = [weight for weight in weights if weight.ndim > 1]
         self._children = owner._modules
-        self._tables = [x._parameters for x in modules if x._parameters]
-        inner = [vars(x)[name] for x in modules for name in ("_modules", "_parameters", *_HOOKS)]
-        self._empty = [table for table in inner if not table]
-        self._dicts: list[Any] = [vars(x) for x in (*modules, *configs) if x is not None]
-        self._dicts += [self._children, *filter(None, inner)]
-        self._copies = [dict(each) for each in self._dicts]
+        dicts = [vars(x) for x in (*modules, *configs) if x is not None]
+        dicts += [self._children, *(vars(x)[name] for x in modules for name in _TABLES)]
+        self._held = dicts, [list(each.values()) for each in dicts]
+        self._dicts = _core.DictSnapshot(dicts)
         methods = [(kind, name) for kind in set(map(type, modules)) for name in methods_of(kind)]
         self._kinds, self._names = zip(*methods, strict=True)
-        self._held, self._state = self._hold(), self._read()
+        self._state = self._read()
 
     def is_current(self, owner: nn.Module) -> bool:
-        if owner._modules is not self._children or any(self._empty):
-            return False
-        try:
-            return (
-                all(map(is_, self._hold(), self._held))
-                and self._dicts == self._copies
-                and self._read() == self._state
-            )
-        except (RuntimeError, ValueError):  # An attribute has become an array, which has no `==`.
-            return False
-
-    def _hold(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))
+        is_same = owner._modules is self._children and self._dicts.is_current()
+        return is_same and self._read() == self._state
 
     def _read(self) -> list[Any]:
-        weights = self._weights
         return [
             *map(type, self._modules),
             *map(getattr, self._kinds, self._names),
-            *map(type, weights),
-            *map(Tensor.data_ptr, weights),
-            *map(Tensor.stride, weights),
-            *map(_settings, weights),
+            *map(Tensor.data_ptr, self._weights),
+            *map(_size_and_type, self._weights),
+            *map(Tensor.stride, self._matrices),
         ]

@@ -20,8 +20,9 @@ inline constexpr auto kSigns = [] {
 
 template <int kSize>
 MASKWISE_INLINE void hadamard(Vec<float> (&x)[kSize]) {
+  constexpr int kLevels = std::countr_zero(unsigned{kSize});
   MASKWISE_UNROLL
-  for (int level = 0; level < std::countr_zero(unsigned{kSize}); ++level) {
+  for (int level = 0; level < kLevels; ++level) {
     MASKWISE_UNROLL
     for (int low = 0; low < kSize; ++low) {
       const int high = low | (1 << level);
