@@ -8,7 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # From Python 3.12 on, one module serves all versions.
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS encoder.cpp leaves.cpp module.cpp
-                    partition.cpp)
+                    pairs.cpp partition.cpp)
 target_link_libraries(_core PRIVATE maskwise::maskwise)
 
 # JAX support needs only jaxlib's headers. Importing jaxlib to find them would load XLA.

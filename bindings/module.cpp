@@ -1,5 +1,6 @@
 // maskwise._core: the C++ interface, name for name. python/maskwise/_core.pyi gives its types.
 #include <maskwise/maskwise.h>
+#include <maskwise/pairs.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
@@ -14,6 +15,7 @@
 #include "casters.h"
 #include "encoder.h"
 #include "leaves.h"
+#include "pairs.h"
 #include "partition.h"
 #include "runtime.h"
 #include "xla.h"
@@ -169,6 +171,13 @@ void bind_attention(nb::module_& module) {
                from<Upstream>(upstream), from<Gradients>(gradients));
     });
   });
+  module.def("host_plan", [](const InputFields& inputs, const MaskOrPlan& mask,
+                             const nb::tuple& named, const Processor& processor) {
+    const OptionFields options(named);
+    return with_runtime(processor, [&](const Runtime& runtime) {
+      return detail::host_plan(from<Inputs>(inputs), mask, make_options(options, {}, runtime));
+    });
+  });
 }
 
 void bind_explain(nb::module_& module) {
@@ -224,6 +233,7 @@ NB_MODULE(_core, module) {
   maskwise::python::main_thread = nanobind::cast<unsigned long>(thread.attr("ident"));
   maskwise::python::bind_masks(module);
   maskwise::python::bind_plans(module);
+  maskwise::python::bind_pairs(module);
   maskwise::python::bind_partition(module);
   maskwise::python::bind_attention(module);
   maskwise::python::bind_explain(module);

@@ -50,6 +50,7 @@ add_library(
   partition/restricted.cpp
   plan/expand.cpp
   plan/key_sets.cpp
+  plan/pairs.cpp
   plan/pictures.cpp
   report/report.cpp
   report/structure.cpp)
@@ -125,6 +126,7 @@ add_library(
   base/gpu/stream.cpp
   cuda/choice.cpp
   cuda/explain.cpp
+  cuda/host_biases.cpp
   cuda/passes.cpp
   mask/gpu/compiler.cpp
   mask/gpu/planner.cpp

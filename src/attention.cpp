@@ -1,5 +1,6 @@
 // The entry points: each checks its arguments, plans the mask and calls the back end.
 #include <maskwise/maskwise.h>
+#include <maskwise/pairs.h>
 
 #include "base/error.h"
 #include "base/parallel.h"
@@ -126,6 +127,13 @@ void backward(const Inputs& inputs, const MaskOrPlan& mask, const Options& optio
     options.runtime.gpu ? detail::gpu::backward(problem, tensors, *options.runtime.gpu)
                         : detail::cpu::backward(problem, tensors, options.runtime);
   });
+}
+
+Plan detail::host_plan(const Inputs& inputs, const MaskOrPlan& mask, const Options& options) {
+  Problem problem = check_inputs(inputs, options, mask);
+  Plan plan = attach_plan(problem, mask, options.runtime, true);
+  if (!plan.data().gpu) return plan;
+  return Plan(std::make_shared<PlanData>(gpu::host_copy_with_biases(plan.data())));
 }
 
 Explanation explain(const Inputs& inputs, const MaskOrPlan& mask, const Options& options) {

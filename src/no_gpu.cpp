@@ -29,6 +29,7 @@ void backward(const Problem& /*problem*/, const BackwardTensors& /*tensors*/, co
 }
 std::string kernel_family(const Problem& /*problem*/, const Gpu& /*gpu*/) { refuse(); }
 PlanData host_copy(const PlanData& /*plan*/) { refuse(); }
+PlanData host_copy_with_biases(const PlanData& /*plan*/) { refuse(); }
 Survey survey(const Problem& /*problem*/, const PlanData& /*shown*/, const Gpu& /*gpu*/) {
   refuse();
 }

@@ -1,6 +1,6 @@
 """Exact attention in which a mask saves work."""
 
-from ._attention import attention, plan
+from ._attention import attention, attention_weights, plan
 from ._calls.explain import Explanation, explain
 from ._calls.plan import Plan
 from ._mask_types import MaskType, from_mask_type
@@ -29,6 +29,7 @@ __all__ = [
     "Plan",
     "alibi",
     "attention",
+    "attention_weights",
     "causal",
     "dense",
     "documents",

@@ -2,14 +2,18 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
-from typing import Literal, TypeVar, overload
+from functools import cache, partial
+from typing import Any, Literal, TypeVar, cast, overload
+
+import numpy as np
 
 from ._base.arrays import Array, Inputs, is_compiling, is_jax, is_tensor, is_tracer
 from ._base.options import read_options, read_seed
 from ._calls import numpy
+from ._calls.one_hot import by_one_hot_values
 from ._calls.plan import Plan, make_plan, read_mask
 from ._masks import Mask, arrays_of
+from ._masks.mask import takes_table
 
 ArrayT = TypeVar("ArrayT")
 
@@ -111,6 +115,48 @@ def _torch_adapter() -> Callable[..., Array]:
 
 
 _kept_torch_adapter = cache(_torch_adapter)
+
+
+def attention_weights(
+    q: ArrayT,
+    k: ArrayT,
+    mask: Mask | Plan | Array | None = None,
+    *,
+    bias: Array | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    layout: str = "bhsd",
+) -> ArrayT:
+    """The ``[B, H, Lq, Lk]`` weights by which `attention` would multiply the values.
+
+    They have the kind and dtype of ``q``, and are 0 at hidden pairs. With ``dropout`` and the same
+    ``seed``, they are those that `attention` keeps, scaled up.
+    """
+    options = read_options(layout, scale, softcap, dropout)
+    mask, bias = read_mask(mask, bias)
+    inputs = q, k, k, bias, sinks
+    adapter: Any
+    if is_tensor(q):
+        import maskwise.torch._weights as of_tensors
+
+        adapter, functions = of_tensors, sys.modules["torch"]
+    elif "jax" in sys.modules and _needs_jax(inputs, mask, seed):
+        import maskwise.jax._attend as of_jax
+
+        adapter, functions = of_jax, sys.modules["jax"].numpy
+    else:
+        adapter, functions = numpy, np
+    if seed is not None and (is_tensor(q) or adapter is numpy):
+        seed = read_seed(seed)
+    # The gradient of a pair's bias is weight * (dO . v - dO . out + dlse). So it is the weight when
+    # v and dO are a single 1 and dlse is the output. But a table takes the place of that bias.
+    if not takes_table(mask):
+        return cast(ArrayT, adapter.weights(inputs, mask, options, seed))
+    attend = partial(adapter.attend, mask=mask, options=options, seed=seed, return_lse=False)
+    return cast(ArrayT, by_one_hot_values(attend, functions, inputs, options))
 
 
 def plan(mask: Mask | Array | None, q: Array, k: Array, *, layout: str = "bhsd") -> Plan:

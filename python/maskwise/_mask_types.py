@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
-from ._base.options import read_integer
+from ._base.options import read_window_size
 from ._masks import Mask, window
 from ._masks.expression import names_in
 from ._masks.leaves import Align
@@ -73,14 +73,6 @@ def from_mask_type(
     align: Align = "bottom_right" if kind.is_bottom_right() else "top_left"
     band = window(None if left < 0 else left, None if right < 0 else right, align)
     return band if sequences is None else sequences & band
-
-
-def read_window_size(window_size: Sequence[int]) -> tuple[int, int]:
-    try:
-        first, second = window_size
-    except (TypeError, ValueError):
-        raise TypeError(f"window_size is {window_size!r}; expected (left, right).") from None
-    return read_integer(first, "window_size[0]"), read_integer(second, "window_size[1]")
 
 
 def _words(name: str) -> list[str]:

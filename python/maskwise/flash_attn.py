@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from ._attention import attention, plan
-from ._mask_types import read_window_size
+from ._base.options import read_window_size
 from ._masks import Bias, Mask, alibi, ragged, window
+from .torch._arguments import check_tensors
 from .torch._routing import is_on_gpu, is_usable
 
 __all__ = [
@@ -65,7 +66,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on ``[B, L, H, D]``. ``alibi_slopes`` is ``[H]`` or ``[B, H]``."""
-    _check_axes(4, q=q, k=k, v=v)
+    check_tensors(4, q=q, k=k, v=v)
     slopes = _read_slopes(alibi_slopes, q.shape[0], q.shape[2])
     options = _options(q, dropout_p, softmax_scale, softcap, deterministic, return_attn_probs)
     results = attention(
@@ -99,7 +100,7 @@ def flash_attn_varlen_func(
     """
     if block_table is not None:
         raise ValueError("block_table is given, but maskwise has no paged keys; expected None.")
-    _check_axes(3, q=q, k=k, v=v)
+    check_tensors(3, q=q, k=k, v=v)
     sequences = ragged(cu_seqlens_q, cu_seqlens_k)
     slopes = _read_slopes(alibi_slopes, len(cu_seqlens_q) - 1, q.shape[1])
     options = _options(q, dropout_p, softmax_scale, softcap, deterministic, return_attn_probs)
@@ -189,17 +190,9 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(*inputs, *rest, return_attn_probs)
 
 
-def _check_axes(count: int, **tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}; expected a PyTorch tensor.")
-        if tensor.dim() != count:
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {count} axes.")
-
-
 def _unpack(packed: Tensor, name: str, leading: str) -> Sequence[Tensor]:
     """Views. Their gradients are stacked once, where slices would each fill a whole tensor."""
-    _check_axes(leading.count(",") + 4, **{name: packed})
+    check_tensors(leading.count(",") + 4, **{name: packed})
     if packed.shape[-3] != len(name):
         raise ValueError(
             f"{name} has shape {tuple(packed.shape)}; expected [{leading}, {len(name)}, H, D]."

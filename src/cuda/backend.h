@@ -16,10 +16,12 @@ void backward(const Problem& problem, const BackwardTensors& tensors, const Gpu&
 /// Such as "cuda sm_90 tensor-core". Which paths it takes is known only on the device.
 std::string kernel_family(const Problem& problem, const Gpu& gpu);
 
-// These two wait for the device.
+// These wait for the device.
 
 /// The pairs that a GPU's plan shows, as a host plan.
 PlanData host_copy(const PlanData& plan);
+/// The same with what it adds to the scores, but for the call's bias.
+PlanData host_copy_with_biases(const PlanData& plan);
 /// `shown` is the host's copy of the plan.
 Survey survey(const Problem& problem, const PlanData& shown, const Gpu& gpu);
 

@@ -73,6 +73,14 @@ def read_seed(seed: Any) -> int:
     return read_integer(seed, "seed") % 2**64
 
 
+def read_window_size(window_size: Sequence[int]) -> tuple[int, int]:
+    try:
+        first, second = window_size
+    except (TypeError, ValueError):
+        raise TypeError(f"window_size is {window_size!r}; expected (left, right).") from None
+    return read_integer(first, "window_size[0]"), read_integer(second, "window_size[1]")
+
+
 def row_shape(shape: Sequence[int], layout: int, argument: str = "q") -> tuple[int, int, int]:
     """The batch size, heads and tokens of an array of this shape."""
     name = LAYOUTS[layout]
@@ -92,6 +100,19 @@ def scores_shape(q_shape: Sequence[int], k_shape: Sequence[int], layout: int) ->
 def lse_shape(q_shape: Sequence[int], layout: int) -> tuple[int, ...]:
     rows = row_shape(q_shape, layout)
     return rows[1:] if LAYOUTS[layout] == "thd" else rows
+
+
+def as_rows(array: Any, layout: int) -> Any:
+    """An array laid out as q is, with one feature, in the shape of the log-sum-exp."""
+    rows = array[..., 0]
+    rows = rows.swapaxes(0, 1) if LAYOUTS[layout] in ("sbhd", "thd") else rows
+    return rows.swapaxes(1, 2) if LAYOUTS[layout] in ("sbhd", "bshd") else rows
+
+
+def for_each_batch_row(shape: Sequence[int], q_shape: Sequence[int], layout: int) -> list[int]:
+    """Keys of batch size 1 serve every batch row, and get a gradient from each."""
+    axes = zip(LAYOUTS[layout], shape, q_shape, strict=True)
+    return [of_q if axis == "b" else own for axis, own, of_q in axes]
 
 
 def _number(value: Any, argument: str) -> float:

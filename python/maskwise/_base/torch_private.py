@@ -38,6 +38,7 @@ TOOLS = {
         "is_batched": "torch._C:_functorch.is_batchedtensor",
         "is_fake": "torch._subclasses.fake_tensor:is_fake",
         "is_tracking_gradients": "torch._C:_functorch.is_gradtrackingtensor",
+        "level_of": "torch._C:_functorch.maybe_get_level",
         "unwrap": "torch._C:_functorch.get_unwrapped",
     },
     "attention on a GPU": {"current_raw_stream": "torch._C:_cuda_getCurrentRawStream"},

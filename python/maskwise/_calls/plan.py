@@ -17,7 +17,7 @@ from .._masks import NO_MASK, Bias, Mask, as_mask, dense, lower
 from .._masks.expression import has_floats, needs_gradient
 from .._masks.mask import with_bias
 
-_by_ticket: dict[int, _core.Plan] = {}
+_by_ticket: dict[int, tuple[_core.Plan, object]] = {}  # Each with the arrays that it points into.
 
 
 class Plan:
@@ -25,14 +25,14 @@ class Plan:
 
     _has_floats = False  # Whether `plan` was given any, which `to_dense` would lose.
 
-    def __init__(self, _native: _core.Plan, _shape: Shape) -> None:
+    def __init__(self, _native: _core.Plan, _shape: Shape, _held: object = None) -> None:
         self._native = _native
         self._shape = _shape
         # A compiled graph takes this array in the plan's place, and keeps the plan alive by holding
         # it. The number is random, so that a saved graph finds no other plan in another process.
         number = secrets.randbits(63)
         self._ticket: Array = np.array([number], np.int64)
-        _by_ticket[number] = _native
+        _by_ticket[number] = _native, _held
         weakref.finalize(self._ticket, _by_ticket.pop, number)
 
     def to_dense(self) -> NDArray[np.bool_]:
@@ -80,7 +80,7 @@ def check_shape(plan: Plan, shape: Shape) -> None:
 
 
 def find_plan(ticket: Array) -> _core.Plan:
-    native = _by_ticket.get(int(ticket[0]))
+    native, _held = _by_ticket.get(int(ticket[0]), (None, None))
     if native is None:
         raise ValueError(
             "This graph was traced with a Plan that no longer exists, or that another process "

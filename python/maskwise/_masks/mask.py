@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from .._base.arrays import Array, as_traceable, is_jax, is_plain_tensor, is_tensor, to_numpy
 from .._base.options import Sizes, read_sizes
 from .alone import plan_alone
+from .block_masks import is_block_mask, lengths_of, listed_blocks, predicate_of
 from .expression import DENSE, Expression, Node, has_floats, names_in
 from .sparse import is_sparse
 
@@ -90,11 +91,18 @@ def dense(array: Array, block_size: Sizes = 1) -> Mask:
 
     With ``block_size``, which is one number or those of queries and keys, each bool or integer
     entry stands for a block. The last blocks may be short.
+
+    FlexAttention's ``BlockMask`` shows its full blocks, and in its partial ones what its
+    ``mask_mod`` does.
     """
     if type(block_size) is not int or block_size != 1:
+        if is_block_mask(array):
+            raise TypeError("block_size is given beside a BlockMask, which has its own.")
         return in_blocks(dense(array), block_size)
     if is_plain_tensor(array):
         return Mask(DENSE, (array,))
+    if is_block_mask(array):
+        return _from_block_mask(array)
     if type(array).__name__ == "CausalBias":  # A tensor whose entries mean nothing.
         raise TypeError("mask is PyTorch's CausalBias; expected causal(), with its alignment.")
     if is_sparse(array):
@@ -108,6 +116,20 @@ def dense(array: Array, block_size: Sizes = 1) -> Mask:
             raise TypeError(f"mask is a {kind}; expected a Mask or an array.{advice}")
         array = converted
     return Mask(DENSE, (array,))
+
+
+def _from_block_mask(given: Any) -> Mask:
+    def blocks(counts: Array, indices: Array) -> Mask:
+        listed = Mask((Node("select", (), 1),), (listed_blocks(counts, indices),))
+        return in_blocks(listed, given.BLOCK_SIZE)
+
+    mask = blocks(given.kv_num_blocks, given.kv_indices)
+    if (predicate := predicate_of(given)) is not None:
+        mask &= Mask((Node("predicate", (), 1),), (predicate,))
+    if given.full_kv_indices is not None:
+        mask |= blocks(given.full_kv_num_blocks, given.full_kv_indices)
+    # This one entry hides nothing, and has the planner refuse other lengths.
+    return mask & dense(given.kv_indices.new_ones((), dtype=bool).expand(lengths_of(given) or ()))
 
 
 def as_mask(value: Mask | Array) -> Mask:

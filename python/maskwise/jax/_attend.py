@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from .._base.arrays import Inputs, is_tensor, is_tracer, to_numpy
-from .._base.options import LAYOUTS, Options, read_seed, scores_shape
+from .._base.options import LAYOUTS, Options, as_rows, read_seed, scores_shape
 from .._calls.checks import check_inputs
 from .._calls.plan import Plan
 from .._masks import Mask
@@ -22,6 +22,25 @@ def attend(
     inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: Any, return_lse: bool
 ) -> Any:
     return run(Call(options, return_lse), gather(inputs, mask, options, seed))
+
+
+def weights(inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: Any) -> Any:
+    return _weights(Call(options, True), gather(inputs, mask, options, seed))
+
+
+@partial(jax.jit, static_argnums=0)
+def _weights(call: Call, operands: Operands) -> Array:
+    q, k, _, bias, _ = operands[:5]
+    check_inputs(operands[:5], call.options, operands.mask)
+    operands = operands._replace(v=jnp.ones_like(k, shape=(*k.shape[:-1], 1)))
+    shape = scores_shape(q.shape, k.shape, call.options.layout)
+    zeros = jnp.zeros(shape, jnp.promote_types(q.dtype, jnp.float32))
+    (out, lse), backward = jax.vjp(
+        lambda x: run(call, operands._replace(bias=x)), zeros if bias is None else zeros + bias
+    )
+    upstream = jnp.ones_like(out), as_rows(out, call.options.layout).astype(lse.dtype)
+    found: Array = backward(upstream)[0]
+    return found.astype(q.dtype)
 
 
 def gather(

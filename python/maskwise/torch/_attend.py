@@ -29,6 +29,17 @@ def attend(
         and not (q.is_meta or torch_private.is_any_autocast_enabled())
     ):
         return _eager.attend(inputs, mask, options, seed, return_lse)
+    inputs = prepare(inputs)
+    if is_eager() and PLAIN_TYPES.issuperset(map(type, inputs)) and not q.is_meta:
+        return _eager.attend(inputs, mask, options, seed, return_lse)
+    call = operator_call(inputs, mask, options, seed)
+    out, lse, _ = _ops.operators_for(call)[0](*call)
+    return (out, lse) if return_lse else out
+
+
+def prepare(inputs: Inputs) -> Inputs:
+    """Makes tensors of them all, and follows autocast."""
+    q, k, v, bias, sinks = inputs
     if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(
             f"q is a PyTorch tensor, but k is a {type(k).__name__} and v a {type(v).__name__}; "
@@ -38,15 +49,12 @@ def attend(
         bias = as_tensor(bias, "bias").to(q.device)
     if sinks is not None and not isinstance(sinks, Tensor):
         sinks = as_tensor(sinks, "sinks").to(q.device)
-    inputs = (*autocast(q, k, v), bias, sinks)
-    if is_eager() and PLAIN_TYPES.issuperset(map(type, inputs)) and not q.is_meta:
-        return _eager.attend(inputs, mask, options, seed, return_lse)
-    return _by_operator(inputs, mask, options, seed, return_lse)
+    return *autocast(q, k, v), bias, sinks
 
 
-def _by_operator(
-    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | None, return_lse: bool
-) -> Any:
+def operator_call(
+    inputs: Inputs, mask: Mask | Plan | None, options: Options, seed: int | None
+) -> _ops.Call:
     """For compilers, tracers and function transforms."""
     q, k, v, bias, sinks = inputs
     if q.is_nested or k.is_nested or v.is_nested:
@@ -58,9 +66,7 @@ def _by_operator(
         mask, bias = _planning.plan_with_bias(mask, bias, q, k, LAYOUTS[options.layout])
     if not torch.compiler.is_dynamo_compiling() and (q.is_meta or type(q) not in PLAIN_TYPES):
         _check_without_values(inputs, mask, options)
-    call = _ops.write_call((q, k, v, bias, sinks), mask, options, seed)
-    out, lse, _ = _ops.operators_for(call)[0](*call)
-    return (out, lse) if return_lse else out
+    return _ops.write_call((q, k, v, bias, sinks), mask, options, seed)
 
 
 def _check_without_values(inputs: Inputs, mask: Mask | Plan | None, options: Options) -> None:

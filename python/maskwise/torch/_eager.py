@@ -77,9 +77,12 @@ class _Attention(torch.autograd.Function):
         is_plain = _is_plain(out_gradient) and (lse_gradient is None or _is_plain(lse_gradient))
         if is_plain and is_eager() and not torch.is_grad_enabled():
             return *_native.backward(inputs, ctx.plan, ctx.options, ctx.seed, *upstream), None
-        # The operator can be mapped and traced, and leaves a node that refuses a second derivative.
-        plan = Plan(ctx.plan, scores_shape(q.shape, k.shape, ctx.options.layout))
+        # The operator can be mapped, traced and differentiated. It saves its arrays, so behind the
+        # plan's ticket go the float masks, which must not change until then either.
+        plan = Plan(ctx.plan, scores_shape(q.shape, k.shape, ctx.options.layout), ctx.held)
         call = _ops.write_call(inputs, plan, ctx.options, ctx.seed)
+        floats = [x.detach() for x, _ in ctx.versions if x.layout == torch.strided]
+        call = call._replace(arrays=[*call.arrays, *floats])
         return *_transforms.gradients(call, *upstream), None
 
 

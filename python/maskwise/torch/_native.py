@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _core
 from .._base.arrays import Descriptor, describe_inputs, describe_tensor
-from .._base.options import LAYOUTS, Options, lse_shape, row_shape
+from .._base.options import Options, for_each_batch_row, lse_shape, row_shape
 from .._base.threads import torch_processor
 from .._calls.checks import LARGE
 
@@ -123,13 +123,9 @@ def _empty_twin(described: Descriptor) -> Descriptor:
 
 
 def _empty_for_batch(keys: Tensor, q: Tensor, layout: int) -> Tensor:
-    """Keys of batch size 1 serve every batch row, and get a gradient from each."""
-    batch = row_shape(q.shape, layout)[0]
-    if row_shape(keys.shape, layout)[0] == batch:
+    if row_shape(keys.shape, layout)[0] == row_shape(q.shape, layout)[0]:
         return torch.empty_like(keys)
-    shape = list(keys.shape)
-    shape[LAYOUTS[layout].index("b")] = batch
-    return keys.new_empty(shape)
+    return keys.new_empty(for_each_batch_row(keys.shape, q.shape, layout))
 
 
 def _empty_sums(q: Tensor, shape: tuple[int, ...]) -> Tensor:

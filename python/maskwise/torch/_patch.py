@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from .._base import torch_private
 from . import _replay, _routing, _sdpa
-from ._mode import PLAIN_TYPES, in_forward_mode, outside_graphs
+from ._mode import PLAIN_TYPES, outside_graphs
 
 # The last two devices are here only to give notice. Inference mode skips the Autograd keys, and
 # vmap has kernels of its own that never reach a device's.
@@ -174,8 +174,6 @@ def _obstacle(tensors: list[Tensor]) -> str | None:
             "that are being compiled. Call maskwise.torch.scaled_dot_product_attention in "
             "compiled code"
         )
-    if in_forward_mode():
-        return "under forward-mode differentiation"
     for tensor in tensors:
         if not (tensor.is_cpu or tensor.is_cuda):
             return f"on device '{tensor.device}', which this build has no kernels for"

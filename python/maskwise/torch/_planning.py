@@ -10,10 +10,10 @@ from torch import Tensor
 from .._base import torch_private
 from .._base.arrays import Array, to_host
 from .._calls.plan import Plan, make_plan
-from .._masks import Mask, map_arrays
+from .._masks import Mask, as_mask, map_arrays
 from .._masks.predicates import Predicate, with_tensors
-from ._learned_masks import move_to_bias
-from ._mode import is_eager, outside_graphs
+from ._learned_masks import has_tangent, move_to_bias
+from ._mode import in_forward_mode, is_eager, outside_graphs
 
 
 def plan(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
@@ -36,7 +36,7 @@ def plan_with_bias(
 ) -> tuple[Plan, Tensor | None]:
     """A plan passes no gradient on, so the arrays that need one join the bias first."""
     _leave_graph()
-    rest, bias = move_to_bias(mask, bias) if torch.is_grad_enabled() else (mask, bias)
+    rest, bias = move_to_bias(mask, bias)
     return _plan_on_values(rest, q, k, layout), bias
 
 
@@ -51,12 +51,13 @@ def _leave_graph() -> None:
 @outside_graphs
 def _plan_on_values(mask: Mask | Array | None, q: Tensor, k: Array, layout: str) -> Plan:
     with torch_private.clear_transforms() as transforms, torch_private.disable_modes():
-        if isinstance(mask, Mask):
-            mask = map_arrays(
-                mask,
-                lambda x: partial(_ask, x, transforms, q.device) if callable(x) else _unwrap(x),
-            )
-        return _with_tensor_ticket(make_plan(_unwrap(mask), q, k, layout, np.empty(0)))
+
+        def bare(x: Array) -> Array:
+            return partial(_ask, x, transforms, q.device) if callable(x) else _unwrap(x, transforms)
+
+        if mask is not None and not isinstance(mask, Plan):
+            mask = map_arrays(as_mask(mask), bare)
+        return _with_tensor_ticket(make_plan(mask, q, k, layout, np.empty(0)))
 
 
 def _ask(
@@ -66,11 +67,11 @@ def _ask(
     listed = indices[0].shape[3] > 1  # In a region, only the keys lie along that axis.
     with torch_private.restore_transforms(transforms):
         answer = with_tensors(predicate, [axis.ravel() for axis in indices], device, listed)
-    answers = to_host(_unwrap(answer)).numpy()
+    answers = to_host(_unwrap(answer, transforms)).numpy()
     return answers.reshape(1, 1, 1, -1) if listed else answers
 
 
-def _unwrap(array: Array) -> Array:
+def _unwrap(array: Array, transforms: list[Any]) -> Array:
     """torch.func.grad wraps every tensor that is made under it, constants too."""
     while isinstance(array, Tensor) and not array.requires_grad:
         if torch_private.is_batched(array) or torch_private.is_fake(array):
@@ -79,7 +80,21 @@ def _unwrap(array: Array) -> Array:
                 "values to read. Plan outside the transform, or give attention the Mask itself, "
                 "without predicates and sparse arrays."
             )
+        if _has_tangent(array, transforms):
+            raise ValueError(
+                "plan: mask holds a float array that has a tangent, which a plan's copy can't "
+                "pass on. Give it to attention as bias, or detach it."
+            )
         if not torch_private.is_tracking_gradients(array):
             break
         array = torch_private.unwrap(array)
     return array
+
+
+def _has_tangent(array: Tensor, transforms: list[Any]) -> bool:
+    """A tangent shows only while its own transform is the innermost, which is the first."""
+    if not (array.is_floating_point() and in_forward_mode()):
+        return False
+    level = max(torch_private.level_of(array), 0)
+    with torch_private.restore_transforms(transforms[len(transforms) - level :]):
+        return has_tangent(array)

@@ -10,7 +10,7 @@ from torch.backends import cuda
 
 from .. import _core
 from .._base.threads import torch_gpu
-from ._mode import is_eager
+from ._mode import in_forward_mode, is_eager
 
 GPU = "cuda"
 _LARGEST_GRID = 65535  # PyTorch's kernels launch a grid axis for the batch and one for the heads.
@@ -34,6 +34,8 @@ def reason_to_leave(
     """
     if not is_on_gpu(q):
         return None
+    # PyTorch's fused kernels have no forward mode.
+    is_plain = is_plain and (torch.compiler.is_dynamo_compiling() or not in_forward_mode())
     if is_plain and _has_fused_kernel(q, k, v, is_causal, dropout):
         return log("on a GPU that have no work to skip")
     return None if is_usable(q.device) else log("on a GPU that maskwise can't use")

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._base.options import read_options
 from .._calls.plan import Plan
 from .._masks import Mask, causal, dense
+from .._masks.block_masks import is_block_mask
 from .._masks.expression import is_same
 from . import _routing
 from ._broadcast import attend_any_rank
@@ -31,9 +32,9 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """As ``torch.nn.functional.scaled_dot_product_attention``, in memory linear in length.
 
-    ``attn_mask`` may also be a sparse tensor, a `Mask` or a `Plan`. For those, the third axis from
-    the end holds the heads, and all axes before it together are the batch. On a GPU, a call that
-    has no work to skip is left to PyTorch's fused kernels.
+    ``attn_mask`` may also be a sparse tensor, a ``BlockMask``, a `Mask` or a `Plan`. For those, the
+    third axis from the end holds the heads, and all axes before it together are the batch. On a
+    GPU, a call that has no work to skip is left to PyTorch's fused kernels.
     """
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         kinds = ", ".join(type(x).__name__ for x in (query, key, value))
@@ -113,6 +114,8 @@ def _read_mask(
     """Returns a strided tensor apart, because its axes have to follow those of the inputs."""
     if isinstance(attn_mask, (Mask, Plan)):
         return attn_mask, None
+    if is_block_mask(attn_mask):
+        return dense(attn_mask), None
     if not isinstance(attn_mask, Tensor) or attn_mask.is_nested:
         kind = "nested tensor" if isinstance(attn_mask, Tensor) else type(attn_mask).__name__
         raise TypeError(

@@ -1,23 +1,29 @@
 """Teaches autograd and vmap the operators."""
 
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NoReturn
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._base import torch_private
-from ._learned_masks import move_to_bias
-from ._ops import DEFAULT, HOST_MASK, Call, library, operators_for, write_call
+from ._derivatives import BIAS, RESULTS, Q
+from ._learned_masks import is_learned, move_to_bias
+from ._ops import DEFAULT, HOST_MASK, Call, Request, library, operators_for, write_call
+
+Tensors: TypeAlias = Sequence[Tensor | None]
 
 # torch.library.register_autograd fails under torch.func.grad, and drops forward-mode tangents in
 # silence. A single-level function acts as a built-in operator's formula does, once for each nested
 # transform. It takes a closure that runs the operator, and then every tensor that it must watch.
 
 
-def _record(formula: type, *arguments: Any) -> Any:
+def _record(formula: type, run: Callable[[], Any], point: "_Point") -> Any:
     with torch_private.allow_single_level():
-        return _function(formula).apply(*arguments)
+        return _function(formula).apply(run, point, *point.tensors())
 
 
 @cache
@@ -25,44 +31,139 @@ def _function(formula: type) -> Any:
     return type(formula.__name__, (formula, torch_private.SingleLevelFunction), {})
 
 
-class _Formula:
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise NotImplementedError(
-            "maskwise has no forward-mode derivative (jvp, jacfwd, hessian). Use reverse mode: "
-            "backward, grad, vjp or jacrev."
-        )
+class _Point(NamedTuple):
+    """The arguments of any of the operators. The two passes are derivatives along no direction."""
+
+    call: Call
+    upstream: Tensors = (None, None)
+    directions: Sequence[Tensors] = ()
+    wanted: Sequence[bool] = (True, True, False, False, False, False, False)
+
+    def tensors(self) -> list[Any]:
+        along = [x for direction in self.directions for x in direction]
+        return [*self.upstream, *self.call.inputs, *along, self.call.seed, *self.call.arrays]
+
+    def holding(self, tensors: Sequence[Any]) -> "_Point":
+        """The same with other values in the places of its tensors."""
+        rest = iter(tensors)
+        upstream, inputs = tuple(islice(rest, 2)), tuple(islice(rest, 5))
+        directions = [tuple(islice(rest, 5)) for _ in self.directions]
+        call = Call._make((*inputs, next(rest), list(rest), *self.call[7:]))
+        return _Point(call, upstream, directions, self.wanted)
+
+    def without(self, index: int) -> list[Tensors]:
+        return [*self.directions[:index], *self.directions[index + 1 :]]
 
 
-class _Attention(_Formula):
+class _Derivative:
+    """A derivative's own derivatives are others of its kind, so there are those of every order."""
+
     @staticmethod
-    def forward(ctx: Any, run: Any, call: Call, *tensors: Tensor | None) -> Any:
+    def forward(ctx: Any, run: Any, point: _Point, *tensors: Tensor | None) -> Any:
+        results = run()
+        _remember(ctx, point, tensors)
+        ctx.first = len(RESULTS) - len(results)  # The backward pass has only the last five.
+        blanks = [x for result, x in enumerate(results, ctx.first) if not point.wanted[result]]
+        ctx.mark_non_differentiable(*blanks)
+        return results
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tuple(_tangents(ctx, tangents[2:])[ctx.first :])
+
+    @staticmethod
+    def backward(ctx: Any, *arriving: Any) -> Any:
+        point = ctx.point.holding(ctx.saved_tensors)
+        needs = ctx.point.holding(ctx.needs_input_grad[2:])
+        arriving = (None,) * ctx.first + arriving
+        at_results, at_gradients = arriving[:Q], arriving[Q:]
+
+        def pulled(directions: Sequence[Tensors], wanted: Sequence[bool]) -> list[Tensor | None]:
+            through_results = (point.call, at_results, directions, [False, False, *wanted[Q:]])
+            through_gradients = (point.call, point.upstream, [at_gradients, *directions], wanted)
+            return _sum([_Point(*through_results), _Point(*through_gradients)])
+
+        found = pulled(point.directions, [*needs.upstream, *needs.call.inputs])
+        for index, wanted in enumerate(needs.directions):
+            found += pulled(point.without(index), [False, False, *wanted])[Q:]
+        return None, None, *found, *[None] * (1 + len(point.call.arrays))
+
+
+class _Attention:
+    @staticmethod
+    def forward(ctx: Any, run: Any, point: _Point, *tensors: Tensor | None) -> Any:
         out, lse, statistics = run()
-        ctx.constants = call[7:]
-        ctx.save_for_backward(out, statistics, *tensors)
+        _remember(ctx, point, tensors, out, statistics)
         ctx.mark_non_differentiable(statistics)
-        ctx.set_materialize_grads(False)
         return out, lse, statistics
 
     @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return *_tangents(ctx, tangents[2:])[:Q], None
+
+    @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        out, statistics, *tensors = ctx.saved_tensors
-        call = Call._make((*tensors[:6], tensors[6:], *ctx.constants))
-        found = gradients(call, out, statistics, *upstream[:2], *ctx.needs_input_grad[5:7])
-        return None, None, *found, *[None] * (len(tensors) - len(found))
+        *tensors, out, statistics = ctx.saved_tensors
+        call = ctx.point.holding(tensors).call
+        needs = ctx.point.holding(ctx.needs_input_grad[2:]).call
+        found = gradients(call, out, statistics, *upstream[:2], needs.bias, needs.sinks)
+        return None, None, None, None, *found, *[None] * (1 + len(call.arrays))
 
 
-class _AttentionBackward(_Formula):
-    @staticmethod
-    def forward(ctx: Any, run: Any, *tensors: Tensor | None) -> Any:
-        return run()
+def _remember(ctx: Any, point: _Point, tensors: Tensors, *results: Tensor) -> None:
+    ctx.point = point.holding([None] * len(tensors))
+    ctx.save_for_backward(*tensors, *results)
+    ctx.save_for_forward(*tensors)
+    ctx.set_materialize_grads(False)
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> NoReturn:
+
+def _tangents(ctx: Any, given: Tensors) -> list[Tensor | None]:
+    tangents = ctx.point.holding(given)
+    if any(x is not None for x in tangents.call.arrays):
         raise NotImplementedError(
-            "maskwise has no double backward: its gradients can't be differentiated again. For "
-            "second derivatives, use PyTorch's attention under sdpa_kernel(SDPBackend.MATH)."
+            "mask holds a float array that has a tangent, which a compiled graph can't pass on. "
+            "Give it to attention as bias."
         )
+    # Autograd turns forward mode off here, but an outer jvp still needs it.
+    with torch_private.set_forward_grad_enabled(True):
+        point = ctx.point.holding([_primal(x) for x in ctx.saved_tensors])
+        moved = [
+            point._replace(directions=[tangents.call.inputs, *point.directions]),
+            point._replace(upstream=tangents.upstream, wanted=[False, False, *point.wanted[Q:]]),
+        ]
+        for index, direction in enumerate(tangents.directions):
+            moved.append(point._replace(directions=[direction, *point.without(index)]))
+        return _sum(moved)
+
+
+def _primal(x: Tensor | None) -> Tensor | None:
+    return unpack_dual(x, level=0).primal if x is not None and x.is_floating_point() else x
+
+
+def _sum(points: Sequence[_Point]) -> list[Tensor | None]:
+    """For each result, the sum of its derivatives at these points. None is zero."""
+    total: list[Tensor | None] = [None] * len(RESULTS)
+    for point in points:
+        for result, x in enumerate(_derivative(*point)):
+            if x is not None:
+                total[result] = x if (before := total[result]) is None else before + x
+    return total
+
+
+def _derivative(
+    call: Call, upstream: Tensors, directions: Sequence[Tensors], wanted: Sequence[bool]
+) -> Tensors:
+    if all(x is None for x in upstream):
+        wanted = [*wanted[:Q], *[False] * len(wanted[Q:])]
+    if not any(wanted) or any(all(x is None for x in direction) for direction in directions):
+        return ()
+    forward, _, derivative = operators_for(call)
+    if directions:
+        found = derivative(*Request.of(upstream, directions, wanted), *call)
+    else:
+        out, lse, statistics = forward(*call)
+        found = out, lse, *gradients(call, out, statistics, *upstream, *wanted[BIAS:])
+    return [x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True)]
 
 
 def gradients(call: Call, *upstream: Any) -> tuple[Tensor | None, ...]:
@@ -76,21 +177,26 @@ def gradients(call: Call, *upstream: Any) -> tuple[Tensor | None, ...]:
     return dq, dk, dv, dbias if for_bias else None, dsinks if for_sinks else None
 
 
-def _record_forward(operator: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-    call = Call(*arguments)
+def _run(kind: int, operator: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+    """`kind` is the operator's place among `operators_for`."""
+    own, call = arguments[: -len(Call._fields)], Call(*arguments[-len(Call._fields) :])
+    if kind == 0:
+        point = _Point(call)
+    elif kind == 1:  # The output and the statistics follow from the inputs, and are not watched.
+        point = _Point(call, own[2:4], (), (False, False, True, True, True, *own[4:]))
+    else:
+        point = _Point(call, *Request(*own).read())
     # Only here is it known which arrays are learned: vmap hides requires_grad.
-    is_learned = any(x is not None and x.requires_grad for x in call.arrays)
-    if is_learned and torch.is_grad_enabled() and (mask := call.mask) is not None:
-        rest, bias = move_to_bias(mask, call.bias)
-        call = write_call(call._replace(bias=bias).inputs, rest, call.options, call.seed)
-        return operators_for(call)[0](*call)
-    run = _below_autograd(operator, keys, arguments)
-    return _record(_Attention, run, call, *call[:6], *call.arrays)
-
-
-def _record_backward(operator: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
-    run = _below_autograd(operator, keys, arguments)
-    return _record(_AttentionBackward, run, *[x for x in arguments if isinstance(x, Tensor)])
+    if not any(map(is_learned, call.arrays)) or (mask := call.mask) is None:
+        formula = _Attention if kind == 0 else _Derivative
+        return _record(formula, _below_autograd(operator, keys, arguments), point)
+    rest, bias = move_to_bias(mask, call.bias)
+    moved = write_call(call._replace(bias=bias).inputs, rest, call.options, call.seed)
+    results = list(operators_for(moved)[kind](*own, *moved))
+    if point.wanted[BIAS] and call.bias is not None:
+        place = BIAS - len(RESULTS)
+        results[place] = results[place].sum_to_size(call.bias.shape).to(call.bias.dtype)
+    return tuple(results)
 
 
 def _below_autograd(operator: Any, keys: torch.DispatchKeySet, arguments: tuple[Any, ...]) -> Any:
@@ -125,8 +231,7 @@ def _sample(value: Any, axis: Any, index: int) -> Any:
     return [_sample(*pair, index) for pair in zip(value, axis, strict=True)]
 
 
-for _operator, _kernel in zip(
-    DEFAULT + HOST_MASK, (_record_forward, _record_backward) * 2, strict=True
-):
-    library.impl(_operator, partial(_kernel, _operator), "Autograd", with_keyset=True)
-    torch.library.register_vmap(_operator, partial(_map, _operator), lib=library)
+for _operators in (DEFAULT, HOST_MASK):
+    for _kind, _operator in enumerate(_operators):
+        library.impl(_operator, partial(_run, _kind, _operator), "Autograd", with_keyset=True)
+        torch.library.register_vmap(_operator, partial(_map, _operator), lib=library)

@@ -13,10 +13,10 @@ from ..torch._routing import reason_to_leave
 from ._documents import from_offsets
 from ._forward import UnsharedError, current_forward
 from ._layer_mask import LayerMask
+from ._weights import asks_for_weights, attend_by_weights
 
 # Arguments that change the result, and that the kernels have no counterpart of.
 _REFUSED = {
-    "output_attentions": "never forms the attention weights",
     "head_mask": "has no weights to scale by head",
     "block_indices": "takes top-k indices of keys, not of blocks",
 }
@@ -36,8 +36,8 @@ def attend(
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """Takes ``[B, H, L, D]`` and returns ``[B, L, H, D]``.
+) -> tuple[Tensor, Tensor | None]:
+    """Takes ``[B, H, L, D]`` and returns ``[B, L, H, D]``, and the weights if they are asked for.
 
     `s_aux` has a sink logit for each head, and `sinks` one for each query. ``sliding_window`` is
     not read: the mask holds it, and the two differ by one in ModernBERT.
@@ -56,9 +56,12 @@ def attend(
     given, added, plain = _masks_of_call(module, query, key, attention_mask, kwargs)
     extras = {"softcap": softcap, "s_aux": s_aux, "sinks": sinks, "position_bias": position_bias}
     extras = {name: x for name, x in extras.items() if x is not None}
+    gives_weights = asks_for_weights(module, attention_mask, kwargs)
     is_plain = plain is not None and not extras
     is_causal = is_plain and plain is True
-    if reason_to_leave(query, key, value, is_plain=is_plain, is_causal=is_causal, dropout=dropout):
+    if not gives_weights and reason_to_leave(
+        query, key, value, is_plain=is_plain, is_causal=is_causal, dropout=dropout
+    ):
         array = None if is_plain else _as_array(given, added, query, key)
         return _leave(module, (query, key, value, array), dropout, scaling, is_causal, extras), None
     if isinstance(given, LayerMask) and added is None:
@@ -80,6 +83,8 @@ def attend(
         "softcap": softcap,
         "sinks": s_aux,
     }
+    if gives_weights:
+        return attend_by_weights(query, key, value, mask, sinks, options)
     if sinks is None:
         out = attention(query, key, value, mask, **options)
     else:

@@ -110,6 +110,7 @@ class LayerMask:
         self.structure = translate(request)
         self.plain_causality = plain_causality(request)
         self.tensor: Tensor | None = None
+        self.gave_weights = False
         self._plans: dict[object, Plan] = {}
         self._packed: LayerMask | None = None
 

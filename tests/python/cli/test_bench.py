@@ -7,7 +7,15 @@ from functools import partial
 import pytest
 import torch
 
-from maskwise._cli.bench import attention_rows, grid_rows, plan_rows, plots, sweep_rows, timing
+from maskwise._cli.bench import (
+    attention_rows,
+    derivative_rows,
+    grid_rows,
+    plan_rows,
+    plots,
+    sweep_rows,
+    timing,
+)
 from maskwise._cli.bench.cases import BOTH, CASES, FORWARD, GROUPS
 from maskwise._cli.bench.draws import draw_problems
 from maskwise._cli.bench.memory import can_measure_memory, in_fresh_process, peak_growth
@@ -58,6 +66,13 @@ def test_every_grid_case_agrees_with_sdpa_and_has_its_targets(name, monkeypatch)
     tokens = {1: (512,), 2: (14, 15), 3: (5, 9, 10)}[len(CASES[name].options["tokens"])]
     rows = grid_rows.rows(name, SETTINGS, **CASES[name].options | {"tokens": tokens})
     assert [row.stage for row in rows if row.figure.target] == [FORWARD, BOTH]
+
+
+@pytest.mark.parametrize("name", [case.name for case in GROUPS["derivatives"]])
+def test_every_derivative_case_agrees_with_sdpa_and_has_its_targets(name):
+    rows = derivative_rows.rows(name, SETTINGS, shrunk(name), CASES[name].options["goals"])
+    targets = {row.stage: row.figure.target for row in rows if row.figure.target}
+    assert targets == {"jvp": "<=3.00x", "second": "<=3.00x"}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -56,7 +56,7 @@ def check(*arguments, function=sdpa, **options):
 
 def test_the_public_names():
     names = {name for name in vars(maskwise.torch) if not name.startswith("_")}
-    assert names == {"patch_sdpa", "scaled_dot_product_attention"}
+    assert names == {"flex_attention", "patch_sdpa", "scaled_dot_product_attention", "varlen_attn"}
 
 
 # The leading axes of q, k, v and the mask.

@@ -113,18 +113,12 @@ def test_multihead_attention(training):
     assert_close(out, layer(x, x, x, need_weights=True, **options)[0])
 
 
-def tangent(x):
-    with sdpa_kernel(SDPBackend.MATH):
-        return torch.func.jvp(masked, (x,), (x,))
-
-
 @pytest.mark.parametrize(
     ("function", "x", "cause"),
     [
         (masked, X.to("meta"), "device 'meta'"),
         (masked, normal(1, 1, 2, 4097), "head size"),
         (torch.vmap(masked), normal(2, 1, 2, 4097), "head size"),
-        (tangent, X[0], "forward-mode"),
     ],
 )
 def test_what_we_cannot_serve_stays_with_one_notice(function, x, cause):

@@ -1,4 +1,4 @@
-"""Gradients of masks, function transforms, checkpointing, and the derivatives that are refused."""
+"""Gradients of masks, function transforms, checkpointing, and both modes of autograd."""
 
 import math
 from functools import partial
@@ -245,36 +245,30 @@ def test_jacobians(jacobian):
 
 
 @pytest.mark.parametrize("argument", ["q", "v", "bias", "mask"])
-def test_forward_mode_is_refused(argument):
+def test_forward_mode(argument):
     x, array = doubles(1, 1, 6, 4), doubles(6, 6)
     arguments = {"q": x, "k": x, "v": x, "bias": array, "mask": array}
     value = arguments.pop(argument)
 
-    def function(value):
-        return mw.attention(**arguments, **{argument: value})
+    def by_math(mask, bias, **inputs):
+        return plain(**inputs, bias=bias + mask)
 
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(function, (value,), (value,))
+    def of_value(attend):
+        return lambda value: attend(**arguments, **{argument: value})
+
+    expected = torch.func.jvp(of_value(by_math), (value,), (value.cos(),))
+    assert_close(torch.func.jvp(of_value(mw.attention), (value,), (value.cos(),)), expected)
     with forward_ad.dual_level():
-        assert function(value).isfinite().all()
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            function(forward_ad.make_dual(value, value))
+        assert_close(of_value(mw.attention)(value), expected[0])
+        dual = of_value(mw.attention)(forward_ad.make_dual(value, value.cos()))
+        assert_close(tuple(forward_ad.unpack_dual(dual)), expected)
 
 
-def test_double_backward_is_refused_even_beside_other_terms(attention):
+def test_double_backward_beside_other_terms(attention):
     q, k, v = inputs()
-    (gradient,) = torch.autograd.grad(attention(q, k, v, LOWER).sum(), q, create_graph=True)
-    assert_close(gradient, torch.autograd.grad(plain(q, k, v, LOWER).sum(), q)[0])
-    with pytest.raises(NotImplementedError, match="double backward"):
-        (gradient.square().sum() + q.sum()).backward()
 
+    def penalty(attend):
+        (gradient,) = torch.autograd.grad(attend(q, k, v, LOWER).sum(), q, create_graph=True)
+        return gradient.square() + q
 
-def test_second_derivatives_by_transforms_are_refused():
-    def loss(x):
-        return mw.attention(x, x, x).sum()
-
-    x = doubles(1, 1, 6, 4)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        torch.func.grad(lambda x: (torch.func.grad(loss)(x) * x).sum())(x)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.hessian(loss)(x)
+    assert_same_with_gradients(penalty(attention), penalty(plain), (q, k, v))

@@ -259,8 +259,8 @@ def test_checkpoints_stay_plain(tmp_path):
 def test_what_cannot_be_done_is_refused_by_name():
     ours = enabled_twin(tiny_model("llama"))
     tokens = random_tokens(2, 4)
-    with pytest.raises(ValueError, match=r"output_attentions.*eager"):
-        ours(tokens, output_attentions=True)
+    with pytest.raises(ValueError, match=r"head_mask.*eager"):
+        ours(tokens, head_mask=torch.ones(2))
     with pytest.raises(ValueError, match=r"shape \(2, 4, 4\).*mask\[:, None\]"):
         ours(tokens, attention_mask=torch.ones(2, 4, 4))
     with pytest.raises(TypeError, match="Linear; expected a Transformers model"):

@@ -12,7 +12,8 @@ FORWARD, BOTH = PASSES = ("forward", "both")
 # What attention is timed against. For those that begin with "ours", a target is the most cost.
 OURS, SDPA, FLEX = "maskwise", "SDPA", "FlexAttention"
 SDPA_4D, SDPA_LOOP = "SDPA, 4-D view", "SDPA per document"
-SDPA_FLASH, SDPA_CUDNN = "SDPA, flash", "SDPA, cuDNN"
+SDPA_FLASH, SDPA_CUDNN, SDPA_MATH = "SDPA, flash", "SDPA, cuDNN", "SDPA, math"
+FIRST_ORDER = "ours, first order"  # The forward pass, or both passes, that a derivative is of.
 STRUCTURED, NO_MASK, NO_DROPOUT = "ours, structured", "ours, unmasked", "ours, no dropout"
 
 PEAK = "FMA peak, GFLOP/s"  # Forward's useful FLOP/s, as a share of that peak.
@@ -68,6 +69,7 @@ def _sized(name: str, summary: str, kind: str, tokens: int, **options: Any) -> C
 
 _DOCUMENTS = (37, 412, 96, 1021, 253, 18, 640, 129, 77, 301, 555, 64, 190, 303)
 _SEQUENCES = (1500, 700, 1896)
+_CAUSAL = Problem((1, 8, 2048, 64), Causal())
 _PADDED = Problem((8, 12, 512, 64), RightPadding((512, 40, 300, 128, 77, 210, 460, 25)))
 _PACKED = Problem((1, 8, 4096, 64), Sequences(_DOCUMENTS))
 _WINDOW = Problem((1, 8, 4096, 64), Sequences(_SEQUENCES, reach=255))
@@ -85,7 +87,7 @@ def _attention_cases() -> Iterator[Case]:
     yield _timed("dense-128", "no mask", Problem((1, 4, 2048, 128)), {SDPA: (1.1, 1.1)})
     goals = {SDPA: (), SCALING: (0.85, 0.85)}
     yield _timed("one-head", "no mask", Problem((1, 1, 4096, 64)), goals)
-    yield _timed("causal", "causal", Problem((1, 8, 2048, 64), Causal()), {SDPA: (1.45, 1.4)})
+    yield _timed("causal", "causal", _CAUSAL, {SDPA: (1.45, 1.4)})
     yield _timed("padded", "key lengths from 25 to 512", _PADDED, {SDPA: (2.7, 2.7)})
     dropped = replace(_PADDED, passes=(BOTH,), dropout=0.1)
     goals = {SDPA: (10,), NO_DROPOUT: (1.25,)}
@@ -109,6 +111,15 @@ def _attention_cases() -> Iterator[Case]:
     tiny = Problem((1, 1, 8, 16), passes=(FORWARD,))
     yield _timed("tiny", "the cost of a call", tiny, {OVERHEAD: (10e-6,)})
     yield _sized("million-plan", "planning windowed documents", "plan", 1_000_000)
+
+
+def _derivative_cases() -> Iterator[Case]:
+    """Of PyTorch's back ends only math has these, and with more heads it takes gigabytes."""
+    goals: Goals = {FIRST_ORDER: (3, 3), SDPA_MATH: ()}
+    for name, problem in (("causal", _CAUSAL), ("packed", _PACKED), ("ragged-window", _WINDOW)):
+        problem = replace(problem, shape=(1, 2, *problem.shape[2:]))
+        summary = f"a JVP and a second derivative, as {name}"
+        yield _timed(f"derive-{name}", summary, problem, goals, "derivative")
 
 
 def _gpu_cases() -> Iterator[Case]:
@@ -234,6 +245,7 @@ GROUPS = {
         _timed("jax-packed", "as packed, jitted in JAX", _PACKED, _JAX_GOALS, "jax"),
         _timed("jax-window", "as ragged-window, jitted in JAX", _WINDOW, _JAX_GOALS, "jax"),
     ],
+    "derivatives": list(_derivative_cases()),
     "training": [
         _training("train-gpt2", "distilgpt2, dropout on", _GPT2, _PARAGRAPHS, target=1.15),
         _training(

@@ -21,6 +21,7 @@ Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 _BACK_ENDS = {
     cases.SDPA_FLASH: SDPBackend.FLASH_ATTENTION,
     cases.SDPA_CUDNN: SDPBackend.CUDNN_ATTENTION,
+    cases.SDPA_MATH: SDPBackend.MATH,
 }
 
 
@@ -85,7 +86,7 @@ class Workload:
 
     def call(self, contender: str, which: str, dropout: float = 0.0) -> Callable[[], list[Tensor]]:
         """A function that gives the output and, for both passes, the gradients."""
-        attend = self._spelling(contender, dropout)
+        attend = self.spelling(contender, dropout)
         if which == cases.FORWARD:
             q, k, v = self.q.detach(), self.k.detach(), self.v.detach()
             return lambda: [attend(q, k, v)]
@@ -97,7 +98,7 @@ class Workload:
 
         return both
 
-    def _spelling(self, contender: str, dropout: float) -> Attend:
+    def spelling(self, contender: str, dropout: float) -> Attend:
         pattern = self.problem.pattern
         attend: Attend
         if contender == cases.FLEX:
