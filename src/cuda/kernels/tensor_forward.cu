@@ -31,7 +31,8 @@ struct TensorForward {
   static constexpr int kBitsAt = Queries::kBytes + (2 * Keys::kBytes);
   static constexpr int kStatesAt = kBitsAt + sizeof(Bits);
   static constexpr int kStatesEnd = kStatesAt + (kQueries * sizeof(RowState<float>));
-  // Only dropout and distances read the states. Where there is no room, they work them out each time.
+  // Only dropout and distances read the states. Where there is no room, they work them out each
+  // time.
   static constexpr bool kKeepsStates = kStatesEnd <= kHalfOfSharedBytes || kWidth > 128;
   static constexpr int kSharedBytes = kKeepsStates ? kStatesEnd : kStatesAt;
 

@@ -222,7 +222,7 @@ class Compiler {
     return add_rule({.kind = Rule::Kind::kAnchor, .band = {0, 0, distances.align}}, context);
   }
 
-  Code compile(const Grid& grid, const Context& context) {
+  Code compile(const detail::Grid& grid, const Context& context) {
     check_fit(grid, shape_, !context.is_nested && context.scope == 0);
     const auto node = std::make_shared<MaskNode>();
     node->value = grid;

@@ -86,8 +86,9 @@ struct RankKeys {
     for (Key key = thread_index(); key < all.tokens(kKeys); key += kThreads) ranks[key] = key;
     sync_block();
     for (Key at = thread_index(); at < sorted[-1]; at += kThreads) {
-      const Key first = first_not_before(
-          0, at, [&](Key other) { return all.compare(kKeys, sorted[other], kKeys, sorted[at]) < 0; });
+      const Key first = first_not_before(0, at, [&](Key other) {
+        return all.compare(kKeys, sorted[other], kKeys, sorted[at]) < 0;
+      });
       ranks[sorted[at]] = sorted[first] + (at - first);
     }
   }
