@@ -75,6 +75,8 @@ given = model = BertModel(BertConfig(vocab_size=9, hidden_size=12, num_hidden_la
         "assert model is given",
     ),
     "encoder.md": ("", "assert embeddings.shape == (2, 384)"),
+    "tutorial.md": ("", "assert patch.calls == 1 and token_counts(model).saved > 40"),
+    "recipes.md": ("", "assert best == passages[1] and mixed.isfinite().all()"),
     "jax.md": (
         """
 import flax.linen, jax, numpy as np
@@ -106,8 +108,8 @@ def _code(page):
 
 @pytest.mark.parametrize("page", [*filter(_code, PAGES)], ids=lambda page: page.name)
 def test_the_code_runs(page):
-    if page.name == "encoder.md":
-        skip_without("sentence-transformers/all-MiniLM-L6-v2")
+    for model in re.findall(r'\("([\w-]+/[\w-]+)"', "".join(_code(page))):
+        skip_without(model)
     before, after = CONTEXTS.get(page.name, ("", ""))
     assert run_script(before, *_code(page), after, "print('the end')").endswith("the end")
 

@@ -165,11 +165,13 @@ def main(model_types):
     for model_type in model_types:
         groups[sweep(model_type)].append(model_type)
     unbuilt = groups.pop(None, [])
-    print(f"| {' | '.join(COLUMNS)} | Count | Model types |\n{'|---' * (len(COLUMNS) + 2)}|")
-    for verdicts, names in sorted(
-        groups.items(), key=lambda x: (x[0][0] != "maskwise", -len(x[1]))
-    ):
-        print(f"| {' | '.join(verdicts)} | {len(names)} | {', '.join(names)} |")
+    ordered = sorted(groups.items(), key=lambda x: (x[0][0] != "maskwise", -len(x[1])))
+    print(f"| Group | Types | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 2)}|")
+    for number, (verdicts, names) in enumerate(ordered, 1):
+        print(f"| {number} | {len(names)} | {' | '.join(verdicts)} |")
+    print("\nThe types of each group:\n")
+    for number, (_, names) in enumerate(ordered, 1):
+        print(f"{number}. {', '.join(names)}")
     print(f"\nUntested, as no tiny one ran ({len(unbuilt)}): {', '.join(unbuilt)}.")
     return any(WRONG in verdicts or CRASHED in verdicts for verdicts in groups)
 
