@@ -108,7 +108,7 @@ TEST_P(Masks, ARelativeBiasIsAnArrayByDistance) {
     call.spec = scattered_mask(random, call.shape, density);
     Array table(DType::kFloat32, {1, 2, 1, (2 * kReach) + 1});
     table.fill([&](const Axes&) { return random.uniform(-2, 2); });
-    const auto entry_of = [](const Axes& at) {
+    const auto entry_of = [&](const Axes& at) {
       return Axes{0, at[1], 0, std::clamp(at[3] - at[2] - 530, -kReach, kReach) + kReach};
     };
     call.bias = table;

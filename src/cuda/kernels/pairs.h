@@ -74,10 +74,15 @@ class Pairs {
       });
     });
     if constexpr (kTakesListed) add_listed(scores);
-    if (call_.plan.anchors != nullptr) {
+    // One loop for both kinds would spill registers.
+    if (call_.plan.slopes) {
+      with_ranks([&](int row, int column, const RowState<T>& state, Key rank) {
+        scores.at[row][column] += alibi_bias(state, rank);
+      });
+    } else if (call_.table) {
       const TableRow<T> table(call_.table, batch_, tile_.head);
       with_ranks([&](int row, int column, const RowState<T>& state, Key rank) {
-        scores.at[row][column] += bias_by_distance(table, state, rank);
+        scores.at[row][column] += table.at(distance_of(rank, state.anchor));
       });
     }
   }

@@ -73,10 +73,14 @@ struct TableRow {
 };
 
 template <class T>
+MASKWISE_DEVICE T alibi_bias(const RowState<T>& state, Key rank) {
+  return -state.slope * std::abs(static_cast<T>(distance_of(rank, state.anchor)));
+}
+
+template <class T>
 MASKWISE_DEVICE T bias_by_distance(const TableRow<T>& table, const RowState<T>& state, Key rank) {
-  const Key distance = distance_of(rank, state.anchor);
-  return table.middle != nullptr ? table.at(distance)
-                                 : -state.slope * std::abs(static_cast<T>(distance));
+  return table.middle != nullptr ? table.at(distance_of(rank, state.anchor))
+                                 : alibi_bias(state, rank);
 }
 
 template <class T>
