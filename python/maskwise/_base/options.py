@@ -60,7 +60,7 @@ def read_count(value: Any, argument: str, least: int = 0) -> int:
 
 def read_sizes(value: Any, count: int | None, argument: str) -> tuple[int, ...]:
     """Takes one for each of `count` axes, or one for all."""
-    is_one = not (isinstance(value, Sequence) or getattr(value, "ndim", 0))
+    is_one = not isinstance(value, Sequence) and getattr(value, "ndim", 0) == 0
     sizes = tuple(
         [read_count(x, argument, 1) for x in ([value] * (count or 1) if is_one else value)]
     )

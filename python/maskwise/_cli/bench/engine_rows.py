@@ -34,9 +34,8 @@ _TEXTS = 64  # To calibrate on, and as many others to compare on.
 
 def rows(name: str, settings: Settings, model: str) -> Iterator[Row]:
     exact = States(AutoModel.from_pretrained(model, dtype=torch.float32)).eval()
-    tokenize = functools.partial(
-        AutoTokenizer.from_pretrained(model), truncation=True, return_tensors="pt"
-    )
+    tokenizer: Any = AutoTokenizer.from_pretrained(model)
+    tokenize = functools.partial(tokenizer, truncation=True, return_tensors="pt")
     prose = paragraphs()
     texts = [tuple(tokenize(x, return_token_type_ids=False).values()) for x in prose[: 2 * _TEXTS]]
     engines: dict[str, Engine] = {

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import _packed
-from ._layers import NORM_PARTS, Stack
+from ._layers import Stack
 from ._packing import Sequences
 
 SIZES = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
@@ -128,5 +128,5 @@ def _all_that_a_graph_fixes(stack: Stack, tokens: Tensor) -> list[Any]:
 def _places(stack: Stack) -> list[Any]:
     places: list[Any] = [(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in stack.weights]
     for layer in stack.layers:
-        places += (layer.activation, *(getattr(norm, "eps", None) for norm in layer[NORM_PARTS]))
+        places += (layer.activation, *(getattr(norm, "eps", None) for norm in layer.norms()))
     return places

@@ -40,6 +40,12 @@ class Layer(NamedTuple):
     activation: Callable[[Tensor], Tensor]
     module: nn.Module
 
+    def linears(self) -> tuple[Any, ...]:
+        return tuple(self)[LINEAR_PARTS]
+
+    def norms(self) -> tuple[Any, ...]:
+        return tuple(self)[NORM_PARTS]
+
 
 LINEAR_PARTS, NORM_PARTS = slice(0, 7), slice(7, 13)
 
@@ -107,7 +113,9 @@ class Stack:
         except UnservedError:
             return None
         tables = [found._modules.get(name) for name in TABLES]
-        weights = [x._parameters.get("weight") for x in tables if type(x) is nn.Embedding]
+        weights: list[Any] = [
+            x._parameters.get("weight") for x in tables if type(x) is nn.Embedding
+        ]
         norm, dropout = map(found._modules.get, ("LayerNorm", "dropout"))
         if (
             len(kinds) != 6

@@ -15,7 +15,7 @@ from ..._masks import NO_MASK, lower
 from ._activations import activation_code
 from ._batch import Batch, Reach
 from ._families import Parts
-from ._layers import LINEAR_PARTS, NORM_PARTS, Layer, Stack
+from ._layers import LINEAR_PARTS, Layer, Stack
 from ._stock import NORMS
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -90,10 +90,10 @@ class _Described:
     def _layer(self, layer: Layer, parts: Parts) -> Any:
         paths = [getattr(parts, role) for role in Layer._fields[LINEAR_PARTS]]
         linears = [
-            path and self._linear(layer[index], paths[:index].count(path), paths.count(path))
-            for index, path in enumerate(paths)
+            path and self._linear(module, paths[:index].count(path), paths.count(path))
+            for index, (path, module) in enumerate(zip(paths, layer.linears(), strict=True))
         ]
-        norms = [None if norm is None else _norm(norm) for norm in layer[NORM_PARTS]]
+        norms = [None if norm is None else _norm(norm) for norm in layer.norms()]
         return linears, norms, activation_code(layer.activation)
 
     def _linear(self, module: nn.Linear, share: int, shares: int) -> Any:
@@ -126,7 +126,7 @@ def _norm(module: nn.Module) -> Any:
     return weight, bias, getattr(module, kind.epsilon or "", 0), kind.code, kind.adds_one
 
 
-def _describe_reach(reach: Reach) -> Any:
+def _describe_reach(reach: Reach) -> tuple[int | None, int | None, Any]:
     if reach.rotary is None:
         return reach
     tables = (describe_tensor(table, "position_embeddings") for table in reach.rotary[:2])

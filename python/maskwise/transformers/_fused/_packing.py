@@ -23,11 +23,12 @@ class Sequences:
     def attend(
         self, index: int, q: Tensor, k: Tensor, v: Tensor, reach: Reach = _ALL, **options: Any
     ) -> Tensor:
-        if "bias" in options:  # A formula is planned with the mask.
-            return attention(q, k, v, _within(reach, self._mask), layout="bshd", **options)
-        if reach[:2] not in self._plans:
+        is_formula = "bias" in options  # It is planned with the mask.
+        if not is_formula and reach[:2] not in self._plans:
             self._plans[reach[:2]] = plan(_within(reach, self._mask), q, k, layout="bshd")
-        return attention(q, k, v, self._plans[reach[:2]], layout="bshd", **options)
+        mask = _within(reach, self._mask) if is_formula else self._plans[reach[:2]]
+        out: Tensor = attention(q, k, v, mask, layout="bshd", **options)
+        return out
 
 
 class Packing:

@@ -52,7 +52,7 @@ def read_positions(batch: Batch, stack: Stack, hidden: Tensor, args: Any, kwargs
 
 def state_windows(batch: Batch, forward: Forward, hidden: Tensor, is_causal: bool) -> None:
     """Gives each kind of layer its reach, where `batch` has the first layer's rotation."""
-    config, rotary_module = forward.config, forward.model.rotary_emb
+    config, rotary_module = forward.model.config, forward.model.rotary_emb
     first = batch.reaches.pop(None).rotary
     batch.kinds = config.layer_types
     for kind in dict.fromkeys(batch.kinds):
