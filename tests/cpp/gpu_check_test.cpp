@@ -16,7 +16,7 @@ class GpuCheck : public testing::Test {
   }
 
   static Gpu new_gpu() {
-    static int device = 100;  // Other tests use the first few.
+    static int device = 50;  // Other tests use the first few.
     return {.device = ++device};
   }
 

@@ -50,12 +50,14 @@ void multiply_byte_tiles(const Int8Product& p) {
   }
 }
 
+void project_byte_tiles(LinearParts& parts) {
+  const Tiles tiles;
+  project_bytes(parts, multiply_byte_tiles);
+}
+
 }  // namespace
 
-constinit const Int8Unit kByteTiles = {InstructionSet::kAmx, false, [](LinearParts& parts) {
-                                         const Tiles tiles;
-                                         project_bytes(parts, multiply_byte_tiles);
-                                       }};
+constinit const Int8Unit kByteTiles = {InstructionSet::kAmx, false, project_byte_tiles};
 constinit const Bf16Kernels kDotKernels =
     bf16_kernels_on<DotUnit>(InstructionSet::kAvx512Bf16, 0.55);
 // Its cost is an estimate, from the work that is left to the vectors.
