@@ -229,7 +229,7 @@ RowTable build_rows(const RowGrid& grid, double row_nanoseconds, const Planning&
 
 ScannedArray scan_array(const Tensor& array, Range keys, const Planning& planning) {
   const RowGrid grid = grid_of(array);
-  if (array.elements() == 0) return {{array}, {}, {}};
+  if (array.elements() == 0) return {{array}, {{}, {0, 0}, {}}, {}};  // One row, with no key.
   const Index entries = array.shape[3];
   std::vector<Levels> levels(is_float(array.dtype) ? grid.rows() : 0);
 

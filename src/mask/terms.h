@@ -26,7 +26,7 @@ struct Axes {
 };
 
 inline Axes axes_of(const RowGrid& grid) {
-  return {grid.shape[0] > 1, grid.shape[1] > 1, grid.shape[2] > 1};
+  return {grid.shape[0] != 1, grid.shape[1] != 1, grid.shape[2] != 1};
 }
 
 class Term {

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import maskwise as mw
 from calls import DTYPES, assert_identical, check, explain, make_call, normal, run
-from mask_specs import Causal, Dense, Documents, Padding, Ragged, Window
+from mask_specs import Blocks, Causal, Dense, Documents, Padding, Ragged, Select, Window
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -210,6 +210,22 @@ def test_a_size_of_zero(axis, kind):
         "options": {"bias": normal(shape[3]), "sinks": normal(shape[1]), "dropout": 0.5},
     }[kind]
     check(make_call(shape, value_size=value_size, **fields))
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_masks_that_are_scanned_take_a_size_of_zero(axis):
+    shape = [0 if index == axis else size for index, size in enumerate((2, 2, 400, 400))]
+    small = [*shape[:2], shape[2] // 8, shape[3] // 8]
+    masks = [
+        Blocks(Dense(np.ones(small, bool)), (8, 8)),
+        Blocks(Select(np.full((*small[:3], 2), -1)), (8, 8)),
+        Select(np.full((*shape[:3], 2), -1)),
+        Dense(np.ones(shape, bool)),
+    ]
+    square = Dense(np.ones(shape[2:], bool))
+    for mask in masks:
+        for joined in (mask, mask & square, Causal() & (square | ~mask)):
+            check(make_call((*shape, 1), joined))
 
 
 def test_dropout_of_one():

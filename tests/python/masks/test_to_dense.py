@@ -13,8 +13,9 @@ from mask_specs import evaluate
 @pytest.mark.parametrize("spec", GALLERY.values(), ids=GALLERY)
 def test_every_kind_of_mask(spec):
     call, expected = make_call((*SHAPE, 1)), evaluate(spec, SHAPE)[0]
+    heads = 1 if (expected == expected[:, :1]).all() else SHAPE[1]
     for dense in spec.build().to_dense(70, 130), mw.plan(spec.build(), call.q, call.k).to_dense():
-        assert (type(dense), dense.dtype, dense.shape[1:]) == (np.ndarray, bool, (1, 70, 130))
+        assert (type(dense), dense.dtype, dense.shape[1:]) == (np.ndarray, bool, (heads, 70, 130))
         np.testing.assert_array_equal(np.broadcast_to(dense, SHAPE), expected)
 
 

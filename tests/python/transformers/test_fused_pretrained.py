@@ -123,14 +123,14 @@ def test_whisper():
     encoder = _eager(transformers.WhisperModel, "openai/whisper-tiny").encoder
     extractor = _load(transformers.AutoFeatureExtractor.from_pretrained, "openai/whisper-tiny")
     seconds = np.arange(80_000) / 16_000
-    pitch = 140 * seconds + 4 * np.sin(5 * seconds)
+    pitch = np.outer([120, 140, 160], seconds) + 4 * np.sin(5 * seconds)
     hum = sum(np.sin(2 * np.pi * n * pitch) / n for n in range(1, 20)) * np.sin(9 * seconds) ** 2
     features = extractor(hum / 10, sampling_rate=16_000, return_tensors="pt").input_features
     plain = encoder(features)[0]
     with library_calls(1):
         got = fuse(encoder)(features)[0]
     exact = unfuse(encoder).double()(features.double())[0]
-    # Inner states reach 245, and eager's own rounding error is 5e-4 at a few entries of the result.
+    # Inner states reach 245. For one clip, eager's own largest error is anything from 2e-4 to 1e-3.
     assert (got - plain).abs().max() <= 1e-4 * plain.abs().max()
     assert (got - exact).abs().max() <= 2 * (plain - exact).abs().max()
     assert (got - exact).norm() <= 2 * (plain - exact).norm()

@@ -97,10 +97,16 @@ class BlockBackward {
       load_row(row_of(tensors_.out, lane), output);
       gradient_factors_[index] = inverse * keep_scale;
       V products(0);
-      for (Index feature = 0; feature < size; feature += V::kLanes) {
-        const V gradient = V::load(gradients_[index] + feature);
-        products = fma(gradient, V::load(output + feature), products);
-        (gradient * V(gradient_factors_[index])).store(gradients_[index] + feature);
+      // In parts, or a wide head's rounding would grow with its size.
+      for (Index first = 0; first < size; first += 16 * V::kLanes) {
+        const Index end = std::min(size, first + (16 * V::kLanes));
+        V part(0);
+        for (Index feature = first; feature < end; feature += V::kLanes) {
+          const V gradient = V::load(gradients_[index] + feature);
+          part = fma(gradient, V::load(output + feature), part);
+          (gradient * V(gradient_factors_[index])).store(gradients_[index] + feature);
+        }
+        products = products + part;
       }
       const T from_lse =
           tensors_.lse_gradient ? row_of(tensors_.lse_gradient, lane).template at<T>(0) : 0;
