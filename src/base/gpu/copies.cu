@@ -66,7 +66,7 @@ struct CopyRows {
     const Index job = job_of_warp<CopyRows>();
     if (job >= a.jobs) return;
     with_float_type(a.to.dtype, [&]<class To>(To) {
-      a.from.dtype == a.to.dtype ? copy<To, To>(a, job) : copy<float, To>(a, job);
+      with_float_type(a.from.dtype, [&]<class From>(From) { copy<From, To>(a, job); });
     });
   }
 };

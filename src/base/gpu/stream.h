@@ -59,8 +59,8 @@ class Stream {
   /// waits for the stream, which must not be capturing.
   const std::byte* fetch(const Tensor& tensor, std::vector<std::byte>& storage) const;
 
-  /// `from` has the float type of `to`, or is float32, which is multiplied by `factor`. Where its
-  /// rows are shorter, or it is null, zeros are written.
+  /// Between any float types. Float32 is multiplied by `factor`. Where the rows of `from` are
+  /// shorter, or it is null, zeros are written.
   void copy(const Tensor& from, const Tensor& to, float factor = 1) const;
   Tensor copy_of(const Tensor& from);
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import maskwise as mw
 from call_strategies import calls, shapes, tensors
-from calls import make_call, normal, run, threads
+from calls import DTYPES, make_call, normal, run, run_forward, threads
 from effort import examples
 from gpus import moved
 from mask_gallery import GALLERY, PATHS, SHAPE, mask_for_path
@@ -82,6 +82,17 @@ def test_every_kernel_with_other_options(isa, path, dtype):
     options = {"dropout": 0.2, "softcap": 3.0, "sinks": normal(2)}
     call = make_call((*shape, 32), mask_for_path(path, shape), dtype=dtype, **options)
     check_table(call, normal(2, 201, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("table_dtype", DTYPES)
+def test_a_table_may_have_any_float_type(isa, dtype, table_dtype):
+    call, table = make_call((1, 2, 9, 9, 8), dtype=dtype), normal(2, 5, dtype=table_dtype)
+    given, widened = (
+        run_forward(replace(call, bias=x, formula=mw.relative_bias))["out"]
+        for x in (table, table.to(dtype))
+    )
+    assert torch.equal(given, widened)
 
 
 @examples(25)
