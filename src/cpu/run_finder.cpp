@@ -23,7 +23,7 @@ Strip RunFinder::find(std::span<const Spans> rows, Range tiled_before, std::vect
   if (!is_uniform || uniform_rows_ != rows_ || !is_first(uniform_row_)) {
     best_.clear();
     if (std::ranges::all_of(rows, is_interval)) find_in_intervals(rows, tiled_before);
-    if (best_.empty()) find_in_columns(rows);
+    if (best_.empty()) find_in_columns(is_uniform ? rows.first(1) : rows);
   }
   uniform_row_ = rows[0];
   uniform_rows_ = is_uniform ? rows_ : 0;
@@ -78,6 +78,8 @@ void RunFinder::find_in_columns(std::span<const Spans> rows) {
   for (const Spans row : rows) {
     for (const Span& span : row) plan_.sets.tally(span, tallies_, columns_);
   }
+  const auto repeats = static_cast<std::int32_t>(rows_ / std::ssize(rows));
+  for (const Key column : columns_) tallies_[column].pairs *= repeats;
   if (!std::ranges::is_sorted(columns_)) std::ranges::sort(columns_);
 
   // Near the break-even density, columns fall on either side of it by chance, and starting so many

@@ -25,6 +25,7 @@ class RunFinder {
   using Candidates = std::vector<Candidate>;
 
   void find_in_intervals(std::span<const Spans> rows, Range tiled_before);
+  /// One row may stand for all of a strip whose rows are equal.
   void find_in_columns(std::span<const Spans> rows);
   /// Joins the columns into runs, giving the row kernel those with fewer than `least_pairs`.
   void join_columns(double least_pairs, Candidates& runs) const;
