@@ -186,13 +186,6 @@ Tensor check_sums(const ConstView& view, const Problem& problem, const Sizes& si
   return expect(align_right(view), view, sum_type(problem.q.dtype), sizes, argument);
 }
 
-bool takes_table(const MaskOrPlan& mask) {
-  const auto* plan = std::get_if<Plan>(&mask);
-  if (plan == nullptr) return detail::takes_table(std::get<Mask>(mask));
-  const std::optional<PlannedDistances>& distances = plan->data().distances;
-  return distances && distances->is_table;
-}
-
 }  // namespace
 
 Tensor check_table(const std::optional<ConstView>& given, const Shape& shape) {

@@ -1,5 +1,6 @@
 // The mask constructors and operators. What needs the call's shape is checked when planning.
 #include <maskwise/mask.h>
+#include <maskwise/pairs.h>
 
 #include <limits>
 
@@ -98,9 +99,10 @@ std::vector<Mask> conjuncts(const Mask& mask) {
   return mask.node() != nullptr ? std::vector{mask} : std::vector<Mask>{};
 }
 
-bool takes_table(const Mask& mask) {
+bool takes_table(const MaskOrPlan& mask) {
+  if (const auto* plan = std::get_if<Plan>(&mask)) return takes_table(*plan);
   bool found = false;
-  for_each_part({&mask, 1}, is_one_of<All>, [&](const Mask& part) {
+  for_each_part({&std::get<Mask>(mask), 1}, is_one_of<All>, [&](const Mask& part) {
     found = found || (is_one_of<Distances>(part) && !as<Distances>(part)->slopes);
   });
   return found;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <maskwise/mask.h>
+#include <maskwise/plan.h>
 
 #include <array>
 #include <optional>
@@ -154,7 +155,7 @@ std::vector<Mask> operands_of(const Chain& chain) {
 std::vector<Mask> conjuncts(const Mask& mask);
 
 /// Whether the call's bias is a table by distance.
-bool takes_table(const Mask& mask);
+bool takes_table(const MaskOrPlan& mask);
 
 struct SplitMask {
   std::vector<Mask> floats;  // The dense and sparse float arrays that & joins to the whole mask.

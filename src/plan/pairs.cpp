@@ -22,11 +22,15 @@ void for_each_row(const Rows& rows, const Use& use) {
   }
 }
 
-bool has_slopes(const PlanData& plan) { return plan.distances && !plan.distances->is_table; }
+/// The plan's distances if slopes weigh them, else null.
+const PlannedDistances* sloped_distances(const PlanData& plan) {
+  return plan.distances && !plan.distances->is_table ? &*plan.distances : nullptr;
+}
 
 /// Calls `use(column, distance)` for each key.
 template <class Use>
 void for_each_distance(const PlanData& plan, RowId row, Keys keys, const Use& use) {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it throws for a plan without distances.
   const PlannedDistances& all = plan.distances.value();
   const Index anchor = all.anchors[all.grid.index(row)];
   const Index first_rank = all.grid.shape[0] == 1 ? 0 : row.batch * plan.shape.keys;
@@ -40,8 +44,8 @@ Rows distinct_rows(const PlanData& plan, Rows rows) {
   for (const Bias& bias : plan.biases) {
     grids.push_back(bias.listed ? RowGrid{bias.listed->shape} : grid_of(bias.values));
   }
-  if (has_slopes(plan)) {
-    grids.insert(grids.end(), {plan.distances->grid, grid_of(plan.distances->slopes.values)});
+  if (const PlannedDistances* sloped = sloped_distances(plan)) {
+    grids.insert(grids.end(), {sloped->grid, grid_of(sloped->slopes.values)});
   }
   for (int axis = 0; axis < 3; ++axis) {
     if (std::ranges::all_of(grids, [&](const RowGrid& grid) { return grid.shape[axis] == 1; })) {
@@ -88,8 +92,9 @@ void add_biases(const PlanData& plan, RowId row, Keys keys, T* addends) {
       }
     }
   }
-  if (!has_slopes(plan)) return;
-  const T slope = plan.distances->slopes.values.row(row.batch, row.head, 0).get<T>(0);
+  const PlannedDistances* sloped = sloped_distances(plan);
+  if (sloped == nullptr) return;
+  const T slope = sloped->slopes.values.row(row.batch, row.head, 0).get<T>(0);
   for_each_distance(plan, row, keys, [&](Index column, Index distance) {
     add(column, -slope * static_cast<T>(std::abs(distance)));
   });
@@ -101,7 +106,7 @@ SeenKeys seen_keys(const Plan& plan, const Rows& rows) {
   const PlanData& data = plan.data();
   const Rows distinct = distinct_rows(data, rows);
   SeenKeys seen{.keys = {}, .distinct = distinct.size};
-  const bool adds = !data.biases.empty() || has_slopes(data);
+  const bool adds = !data.biases.empty() || sloped_distances(data) != nullptr;
   Range all;
   Range plain{0, data.shape.keys};
   for_each_row(distinct, [&](RowId row) {
@@ -144,7 +149,10 @@ void write_addends(const Plan& plan, const Rows& rows, Keys keys, T* addends) {
 template void write_addends(const Plan&, const Rows&, Keys, float*);
 template void write_addends(const Plan&, const Rows&, Keys, double*);
 
-bool takes_table(const Plan& plan) { return plan.data().distances && !has_slopes(plan.data()); }
+bool takes_table(const Plan& plan) {
+  const auto& distances = plan.data().distances;
+  return distances && distances->is_table;
+}
 
 void write_distances(const Plan& plan, const Rows& rows, Keys keys, std::int64_t* distances) {
   for_each_row(rows, [&](RowId row) {
@@ -160,9 +168,10 @@ void write_kept(double dropout, std::uint64_t seed, const Rows& rows, Keys keys,
   for (const Index key : keys) hashes.push_back(hash_key(static_cast<std::uint32_t>(key)));
   for_each_row(rows, [&](RowId row) {
     const RowHash hash = hash_row(seed, row.batch, row.head, row.query);
-    kept = std::transform(hashes.begin(), hashes.end(), kept, [=](std::uint32_t key) {
-      return static_cast<std::int32_t>(hash_pair(hash.offset, hash.multiplier, key)) > threshold;
-    });
+    for (const std::uint32_t key : hashes) {
+      const auto draw = static_cast<std::int32_t>(hash_pair(hash.offset, hash.multiplier, key));
+      *kept++ = draw > threshold;
+    }
   });
 }
 

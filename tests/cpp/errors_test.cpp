@@ -248,7 +248,7 @@ TEST_F(Errors, BadPlans) {
   });
   expect_refusal("parts", [] {
     Mask mask = causal();
-    for (int level = 0; level < 64; ++level) mask = mask | mask;
+    for (int level = 0; level < 64; ++level) mask = mask | Mask(mask);
   });
 }
 

@@ -64,7 +64,7 @@ TEST_P(GpuKernels, Tf32MatchesReferenceAtEachWidth) {
 TEST_P(GpuKernels, FewQueriesShareAndSplitTheirKeys) {
   emulator::facts.multiprocessors = 108;
   const Index key_heads = random_.between(1, 2);
-  const Index queries = random_.pick<Index>({1, 1, 2, 5, 17});
+  const auto queries = random_.pick<Index>({1, 1, 2, 5, 17});
   const Index group = queries > 2 ? random_.between(1, 3) : random_.pick<Index>({1, 3, 8});
   const Dimensions dimensions{
       .shape = {random_.between(1, 2), key_heads * group, queries, random_.between(520, 1100)},

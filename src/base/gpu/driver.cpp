@@ -80,6 +80,7 @@ void* select_device(int device) {
   return previous;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): select_device has found the functions.
 void restore_context(void* context) noexcept { contexts().set_current(context); }
 
 int capability(int device) {

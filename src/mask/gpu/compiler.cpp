@@ -209,8 +209,8 @@ class Compiler {
     vary({false, false, true});
     if (is_one_of<Tree>(context.tree)) {
       const Plan planned = plan_on_host(context.tree & relative_bias());
-      upload(planned.data().distances.value(), stream_,
-             plan_);  // NOLINT(bugprone-unchecked-optional-access)
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a relative bias has them.
+      upload(planned.data().distances.value(), stream_, plan_);
       return {};
     }
     if (const Scope& scope = result.structure.scopes.items[context.scope];

@@ -125,10 +125,7 @@ Plan make_plan(const MaskOrPlan& mask, const PlanRequest& request) {
   data->shape = shape;
   data->covers_call_bias = request.call_bias && has_pairs(shape);
   // The checks ask whether it takes a table.
-  if (given != nullptr ? given->data().distances && given->data().distances->is_table
-                       : takes_table(std::get<Mask>(mask))) {
-    data->distances = {.is_table = true};
-  }
+  if (takes_table(mask)) data->distances = {.is_table = true};
   data->gpu = std::make_shared<const GpuPlan>(std::move(plan));
   return Plan(std::move(data));
 }

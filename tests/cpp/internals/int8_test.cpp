@@ -30,14 +30,17 @@ struct Matrices {
   /// The unit's results, and those of plain sums over the same bytes.
   std::pair<std::vector<float>, std::vector<float>> multiply(const cpu::Int8Unit& unit) const {
     const Runtime runtime{.threads = 2, .instruction_set = unit.set};
-    const Index tokens = states.shape()[2], inputs = states.shape()[3],
-                outputs = weights.shape()[2];
+    const Index tokens = states.shape()[2];
+    const Index inputs = states.shape()[3];
+    const Index outputs = weights.shape()[2];
     const detail::Tensor rows = detail::align_right(states.view());
     const cpu::Int8Matrix matrix(detail::align_right(weights.view()), runtime);
     const cpu::Weights linear{detail::align_right(weights.view()), {}, &matrix};
     std::vector<float> from(cpu::TokenLanes::size(tokens, inputs));
-    std::vector<float> to(cpu::TokenLanes::size(tokens, outputs)), got(tokens * outputs);
-    std::vector<Index> places(tokens), results(tokens);
+    std::vector<float> to(cpu::TokenLanes::size(tokens, outputs));
+    std::vector<float> got(tokens * outputs);
+    std::vector<Index> places(tokens);
+    std::vector<Index> results(tokens);
     for (Index token = 0; token < tokens; ++token) {
       places[token] = token * rows.strides[2];
       results[token] = token * outputs * 4;
@@ -50,7 +53,8 @@ struct Matrices {
     cpu::write_tokens(projection.output, {first, results.data()}, runtime);
 
     std::vector<std::uint32_t> words((tokens + 16) * matrix.words);
-    std::vector<float> scales(tokens + 16), wanted;
+    std::vector<float> scales(tokens + 16);
+    std::vector<float> wanted;
     const cpu::Int8Tokens rounded{words.data(), scales.data(), matrix.words};
     for (Index token = 0; token < tokens; ++token) {
       if (token % 16 == 0)

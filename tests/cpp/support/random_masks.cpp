@@ -257,7 +257,9 @@ MaskSpec random_grid(Random& random, const Shape& shape) {
   Index room = std::min(shape.queries, shape.keys) - 1;
   if (room < 1) return random_causal(random, shape);
   const Edges edges = random.pick({Edges::kShift, Edges::kClip});
-  std::vector<Index> lengths, sizes, steps;
+  std::vector<Index> lengths;
+  std::vector<Index> sizes;
+  std::vector<Index> steps;
   for (Index left = random.between(1, 3); left > 0; --left) {
     lengths.push_back(left == 1 ? room : random.between(1, std::min<Index>(room, 7)));
     steps.push_back(random.between(1, std::min<Index>(lengths.back(), 3)));
@@ -269,7 +271,9 @@ MaskSpec random_grid(Random& random, const Shape& shape) {
     Index query = pair[2] - 1;
     Index key = pair[3] - 1;
     for (Index axis = std::ssize(lengths) - 1; axis >= 0 && query >= 0 && key >= 0; --axis) {
-      const Index length = lengths[axis], step = steps[axis], reach = (sizes[axis] - 1) * step;
+      const Index length = lengths[axis];
+      const Index step = steps[axis];
+      const Index reach = (sizes[axis] - 1) * step;
       Index first = (query % length) - (sizes[axis] / 2 * step);
       while (edges == Edges::kShift && first < 0) first += step;
       while (edges == Edges::kShift && first + reach >= length) first -= step;
