@@ -49,6 +49,17 @@ def _assert_fusing_changes_nothing(model, result):
         torch.testing.assert_close(result(), wanted, atol=1e-4, rtol=0)
 
 
+def _assert_as_exact_as_eager(model, features):
+    """For models whose inner states are so large that eager's own error is 1e-4 or more."""
+    plain = model(features)[0]
+    with library_calls(1):
+        got = fuse(model)(features)[0]
+    exact = unfuse(model).double()(features.double())[0]
+    assert (got - plain).abs().max() <= 1e-4 * plain.abs().max()
+    assert (got - exact).abs().max() <= 2 * (plain - exact).abs().max()
+    assert (got - exact).norm() <= 2 * (plain - exact).norm()
+
+
 @pytest.mark.parametrize(
     "name", ["FacebookAI/roberta-base", MINILM, "sentence-transformers/all-mpnet-base-v2"]
 )
@@ -110,13 +121,19 @@ def test_t5():
     _assert_fusing_changes_nothing(model, lambda: model(**batch)[0][batch.attention_mask.bool()])
 
 
-@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/dinov2-small"])
-def test_images(name):
-    model = _eager(transformers.AutoModel, name)
+def _photo():
     with cbook.get_sample_data("grace_hopper.jpg") as file:
         photo = np.array(Image.open(file).resize((224, 224)))
-    pixels = torch.from_numpy(photo).permute(2, 0, 1)[None] / 127.5 - 1
-    _assert_fusing_changes_nothing(model, lambda: model(pixels)[0])
+    return torch.from_numpy(photo).permute(2, 0, 1)[None] / 127.5 - 1
+
+
+def test_vit():
+    model = _eager(transformers.AutoModel, "google/vit-base-patch16-224")
+    _assert_fusing_changes_nothing(model, lambda: model(_photo())[0])
+
+
+def test_dinov2():
+    _assert_as_exact_as_eager(_eager(transformers.AutoModel, "facebook/dinov2-small"), _photo())
 
 
 def test_whisper():
@@ -126,14 +143,7 @@ def test_whisper():
     pitch = np.outer([120, 140, 160], seconds) + 4 * np.sin(5 * seconds)
     hum = sum(np.sin(2 * np.pi * n * pitch) / n for n in range(1, 20)) * np.sin(9 * seconds) ** 2
     features = extractor(hum / 10, sampling_rate=16_000, return_tensors="pt").input_features
-    plain = encoder(features)[0]
-    with library_calls(1):
-        got = fuse(encoder)(features)[0]
-    exact = unfuse(encoder).double()(features.double())[0]
-    # Inner states reach 245. For one clip, eager's own largest error is anything from 2e-4 to 1e-3.
-    assert (got - plain).abs().max() <= 1e-4 * plain.abs().max()
-    assert (got - exact).abs().max() <= 2 * (plain - exact).abs().max()
-    assert (got - exact).norm() <= 2 * (plain - exact).norm()
+    _assert_as_exact_as_eager(encoder, features)
 
 
 def test_sentence_transformer():
