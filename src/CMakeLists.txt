@@ -167,13 +167,13 @@ if(NOT maskwise_cuda_obstacle)
     mask/gpu/summary.cu
     plan/gpu/words.cu)
   use_cuda(maskwise)
-  set(reason "")
 else()
   add_maskwise(maskwise ${kernels} no_gpu.cpp)
   # pip hides a build's warnings, so the library keeps the reason, in characters that any shell takes.
   string(REGEX REPLACE "[^-A-Za-z0-9_ .,:/+=()']" "'" reason "${maskwise_cuda_obstacle}")
+  set_source_files_properties(no_gpu.cpp PROPERTIES COMPILE_DEFINITIONS MASKWISE_WHY_NO_CUDA="${reason}")
 endif()
-target_compile_definitions(maskwise PRIVATE ${vector_sets} ${bf16_sets} MASKWISE_WHY_NO_CUDA="${reason}")
+target_compile_definitions(maskwise PRIVATE ${vector_sets} ${bf16_sets})
 add_library(maskwise::maskwise ALIAS maskwise)
 
 include(package.cmake)

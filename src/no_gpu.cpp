@@ -4,6 +4,11 @@
 #include "gpu_check.h"
 #include "mask/gpu/planner.h"
 
+// clang-tidy reads this file in builds with CUDA too, where CMake has no reason to give.
+#ifndef MASKWISE_WHY_NO_CUDA
+#define MASKWISE_WHY_NO_CUDA "they were left out"
+#endif
+
 namespace maskwise::detail::gpu {
 namespace {
 
