@@ -37,7 +37,7 @@ sanitized = -DMASKWISE_SANITIZE=$(1) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_
 cross = -DMASKWISE_TESTS=ON -DMASKWISE_EMULATOR=OFF -DMASKWISE_GTEST_SOURCE=/usr/src/googletest \
 	--toolchain tests/toolchains/$(1).cmake
 
-.PHONY: demo bench test test-cpp test-python test-old-transformers test-gpu-code \
+.PHONY: demo bench docs test test-cpp test-python test-old-transformers test-gpu-code \
 	test-emulated-gpu test-sanitized test-stress test-platforms test-old-cpus test-arm \
 	test-windows test-wheel test-packages sweep lint format install install-with-tests googletest
 .NOTPARALLEL:
@@ -47,6 +47,9 @@ demo: install
 
 bench: install
 	$(BIN)/python -m maskwise bench
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build
 
 test: test-cpp test-python test-old-transformers test-gpu-code test-emulated-gpu test-sanitized \
 	test-old-cpus test-wheel lint

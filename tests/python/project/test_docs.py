@@ -1,12 +1,16 @@
-"""The manual's Python runs, page by page, and its links lead somewhere."""
+"""The manual's Python runs, page by page, its links lead somewhere, and its site builds."""
 
+import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from hub import skip_without
 from processes import run_script
+from release_files import MODULES
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -123,3 +127,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+def test_the_site_has_every_public_name(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    reference = (tmp_path / "api" / "index.html").read_text(encoding="utf-8")
+    for module in (importlib.import_module("maskwise" + name) for name in MODULES):
+        for name in module.__all__:
+            assert f'id="{module.__name__}.{name}"' in reference
