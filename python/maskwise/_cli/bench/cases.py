@@ -42,7 +42,7 @@ class Problem:
     """Batch, heads, keys and head size."""
     pattern: Pattern = UNMASKED
     spelling: str = "structure"
-    """How maskwise is given the mask: so, or as a "bool" or "float" array."""
+    """How maskwise is given the mask: so, or as a "bool" or "float" array. Or it gets a "bias"."""
     passes: tuple[str, ...] = PASSES
     dropout: float = 0.0
     queries: int | None = None
@@ -111,6 +111,18 @@ def _attention_cases() -> Iterator[Case]:
     tiny = Problem((1, 1, 8, 16), passes=(FORWARD,))
     yield _timed("tiny", "the cost of a call", tiny, {OVERHEAD: (10e-6,)})
     yield _sized("million-plan", "planning windowed documents", "plan", 1_000_000)
+
+
+def _short_cases() -> Iterator[Case]:
+    goals: Goals = {SDPA: (1.3, 1.2)}
+    for length, heads, size in ((2, 8, 64), (5, 8, 64), (9, 4, 32), (20, 12, 64)):
+        problem = Problem((2048 // length, heads, length, size), memory_order=(0, 2, 1, 3))
+        yield _timed(f"short-{length}", "many short sequences", problem, goals)
+    swin = Problem((128, 3, 49, 32), spelling="bias")
+    yield _timed("swin", "windows of 7 x 7, with a bias for each head", swin, goals)
+    for queries in (2, 4, 8):
+        problem = Problem((4, 8, 400, 64), passes=(FORWARD,), queries=queries)
+        yield _timed(f"draft-{queries}", f"{queries} queries", problem, {SDPA: (1.2,)})
 
 
 def _derivative_cases() -> Iterator[Case]:
@@ -237,9 +249,10 @@ _JAX_GOALS = {"ours, PyTorch": (1.1, 1.1), "jax.nn": (10, 10)}
 _PARAGRAPHS = [37, 212, 96, 183, 18, 129, 77, 208, 64]
 GROUPS = {
     "attention": list(_attention_cases()),
+    "short": list(_short_cases()),
     "sweeps": [
         _sized(f"sweep-{seed}", "200 drawn shapes and masks", "sweep", 16_384, seed=seed)
-        for seed in (1, 2)
+        for seed in (1, 2, 3)
     ],
     "jax": [
         _timed("jax-packed", "as packed, jitted in JAX", _PACKED, _JAX_GOALS, "jax"),

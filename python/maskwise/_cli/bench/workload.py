@@ -50,6 +50,9 @@ class Workload:
     @cached_property
     def array(self) -> Tensor | None:
         """The mask for those who take only arrays."""
+        if self.problem.spelling == "bias":
+            _, heads, keys, _ = self.problem.shape
+            return torch.arange(heads * keys * keys).sin().view(1, heads, keys, keys).to(self.q)
         if self.visible is None or self.problem.spelling != "float":
             return self.visible
         return torch.where(self.visible, 0.0, -math.inf).to(self.dtype)
