@@ -69,6 +69,7 @@ Block::Block(const Problem& problem, const Section& section, Range keys)
       *lane++ = {id.head, id.query, spans.data(), std::ssize(spans)};
       seeing_rows += spans.empty() ? 0 : 1;
     }
+    used_lanes_ = lane - lanes_.data();
     lane = std::fill_n(lane, kStripRows - strip.rows.size(), Lane{});
     has_tiles_ = has_tiles_ || strip.tile_pairs > 0;
     row_pairs += strip.row_pairs;

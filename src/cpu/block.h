@@ -67,6 +67,8 @@ class Block {
   Index batch() const { return section_.batch; }
   Index key_head() const { return section_.key_head; }
   Index lanes() const { return std::ssize(strips_) * kStripRows; }
+  /// Those up to the last row. Only tiles read the others.
+  Index used_lanes() const { return used_lanes_; }
   const Lane& lane(Index index) const { return lanes_[index]; }
   std::span<const Strip> strips() const { return strips_; }
   bool has_tiles() const { return has_tiles_; }
@@ -98,6 +100,7 @@ class Block {
   Section section_;
   std::span<const Strip> strips_;
   Range keys_;
+  Index used_lanes_ = 0;
   bool has_tiles_ = false;
   bool has_blind_rows_ = false;
   double row_density_ = 0;

@@ -10,8 +10,9 @@ struct Costs {
   Index vector_lanes;     // The tile kernel pays for a strip's rows in multiples of this.
   double tile_pair;       // A lane and a key in the tile kernel.
   double tile_run;        // Starting a run there, for each lane.
+  double tile_strip;      // Transposing a strip's queries and results for it, for each lane.
   double scattered_pair;  // A pair in the row kernel.
-  double shared_pair;     // The same when the rows read neighbouring keys together, from L1.
+  double shared_pair;     // The same when neighbouring rows have the same keys, and load them once.
   double row_run;         // Starting a run there, for each row.
   double row;             // Reading a query and writing its result.
 };
@@ -29,8 +30,9 @@ constexpr Costs estimate_costs(Index features, Index vector_lanes, Index element
   return {.vector_lanes = vector_lanes,
           .tile_pair = kCycle * ((0.55 * multiply_add_cost * vectors) + (8 / lanes)),
           .tile_run = kCycle * (4 + vectors),
+          .tile_strip = kCycle * 4 * vectors,
           .scattered_pair = kCycle * (7 + std::max(1.05 * vectors, 1.8 * cache_lines)),
-          .shared_pair = kCycle * (3 + std::max(0.8 * vectors, 1.1 * cache_lines)),
+          .shared_pair = kCycle * (1.5 + (0.65 * vectors) + (8 / lanes)),
           .row_run = kCycle * (100 + (2 * vectors)),
           .row = kCycle * (40 + (6 * vectors))};
 }

@@ -144,7 +144,7 @@ double RunFinder::cost(const Candidates& runs) const {
   Index tiled_until = -1;
   for (const Candidate& run : runs) {
     if (run.kind == RunKind::kRows) {
-      const bool is_shared = 8 * run.visible_pairs > 7 * rows_ * run.keys.size();
+      const bool is_shared = rows_ > 1 && 8 * run.visible_pairs > 7 * rows_ * run.keys.size();
       total += static_cast<double>(rows_) * costs_.row_run;
       total += static_cast<double>(run.visible_pairs) *
                (is_shared ? costs_.shared_pair : costs_.scattered_pair);
@@ -154,7 +154,7 @@ double RunFinder::cost(const Candidates& runs) const {
       tiled_until = run.keys.end;
     }
   }
-  return total;
+  return tiled_until < 0 ? total : total + (lanes * costs_.tile_strip);
 }
 
 }  // namespace maskwise::detail::cpu

@@ -54,8 +54,10 @@ class Seeded : public testing::TestWithParam<int> {
 
 using AnyCall = Seeded;
 using Extreme = Seeded;
+using FewRows = Seeded;
 using Pairs = Seeded;  // Calls that are large enough to multiply bfloat16 as it is.
 INSTANTIATE_TEST_SUITE_P(Seeds, Pairs, seeds(40));
+INSTANTIATE_TEST_SUITE_P(Seeds, FewRows, seeds(40));
 INSTANTIATE_TEST_SUITE_P(Seeds, AnyCall, seeds(400));
 INSTANTIATE_TEST_SUITE_P(Seeds, Extreme, seeds(10));
 
@@ -117,6 +119,16 @@ TEST_P(Extreme, BandsAmongScatteredPairsMatchReference) {
   const MaskSpec spec =
       window_spec(40, 40, Align::kBottomRight) | scattered_mask(random_, dimensions.shape, 0.01);
   check(random_, random_call(random_, dimensions, spec));
+}
+
+// Neighbouring rows with the same keys share their loads in the row kernel.
+TEST_P(FewRows, MatchReference) {
+  const Shape shape{random_.between(1, 9), 2, random_.between(2, 9), random_.between(1, 150)};
+  check_with_random_mask(random_, {.shape = shape,
+                                   .key_heads = random_.between(1, 2),
+                                   .head_size = random_.pick<Index>({7, 32, 64, 130, 300}),
+                                   .value_size = random_.pick<Index>({5, 40, 64, 270}),
+                                   .dtype = random_float_type(random_)});
 }
 
 TEST(EveryHeadSize, MatchesReference) {

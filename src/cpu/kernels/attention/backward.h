@@ -69,8 +69,10 @@ class BlockBackward {
         query_sums_(take_rows<T>(scratch, block.lanes(), problem.head_size())),
         dropout_(problem, block) {}
 
+  Index lanes_to_fill() const { return block_.has_tiles() ? block_.lanes() : block_.used_lanes(); }
+
   Matrix<T> load(const Tensor& tensor, T factor) const {
-    return load_lanes(block_, {0, block_.lanes()}, tensor, factor,
+    return load_lanes(block_, {0, lanes_to_fill()}, tensor, factor,
                       take_rows<T>(scratch_, block_.lanes(), tensor.shape[3]));
   }
 
@@ -87,7 +89,7 @@ class BlockBackward {
     const auto keep_scale = static_cast<T>(problem_.keep_scale());
     T* output = scratch_.take<T>(padded(size));
     T* row_sums = scratch_.take<T>(block_.lanes());
-    for (Index index = 0; index < block_.lanes(); ++index) {
+    for (Index index = 0; index < lanes_to_fill(); ++index) {
       const Lane& lane = block_.lane(index);
       largest_[index] = delta_[index] = gradient_factors_[index] = 0;
       query_factors_[index] = static_cast<T>(problem_.scale);
@@ -142,7 +144,7 @@ class BlockBackward {
 
   void work_through_tiles(Arithmetic arithmetic) {
     if (!block_.has_tiles()) {
-      clear(query_sums_.data, block_.lanes() * query_sums_.stride);
+      clear(query_sums_.data, block_.used_lanes() * query_sums_.stride);
       return;
     }
     constexpr Tiling kTiling{.panel_strips = kPanel / kStripRows, .vector_lanes = V::kLanes};
@@ -291,7 +293,8 @@ class BlockBackward {
     T* weights = scratch_.take<T>(Turns::kCapacity);
     T* score_gradients = scratch_.take<T>(Turns::kCapacity);
     const auto rows_of = [](Matrix<T> rows) {
-      return [rows](Index lane, Range features) { return rows[lane] + features.begin; };
+      return
+          [rows](Index lane, Range features, std::size_t) { return rows[lane] + features.begin; };
     };
     turns.for_each<T>(std::max(head_size, value_size), [&](const Turn& turn) {
       v.fetch(turn);
@@ -338,7 +341,7 @@ class BlockBackward {
   }
 
   void write_query_gradients() const {
-    for (Index index = 0; index < block_.lanes(); ++index) {
+    for (Index index = 0; index < block_.used_lanes(); ++index) {
       const Lane& lane = block_.lane(index);
       if (lane.sees_keys())
         store_row(query_sums_[index], row_of(tensors_.q_gradient, lane),

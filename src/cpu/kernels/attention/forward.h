@@ -113,8 +113,10 @@ class Forward {
              [&](Index lane) { return output.write_strip(lane, rows); });
       return;
     }
-    for (Index lane = 0; lane < block_.lanes(); lane += kStripRows) {
-      output.write_strip(lane, softmax_.values.from(lane));
+    if (block_.has_tiles()) {
+      output.write(softmax_.values);
+    } else {
+      clear(softmax_.values.data, block_.used_lanes() * softmax_.values.stride);
     }
     if (block_.row_density() > 0) attend_to_lists();
     if (tensors == nullptr) return;
@@ -206,12 +208,12 @@ class Forward {
     const ListScores<T> scorer(problem_, block_);
     T* scores = scratch_.take<T>(Turns::kCapacity);
     T* rescale = scratch_.take<T>(Turns::kCapacity / kRowPadding);
-    alignas(64) T query[kChunkFeatures];
-    const auto query_of = [&](Index index, Range features) {
+    alignas(64) T queries[kMostTwins][kChunkFeatures];
+    const auto query_of = [&](Index index, Range features, std::size_t twin) {
       const Lane& lane = block_.lane(index);
-      load_row(problem_.q.row(block_.batch(), lane.head, lane.query).part(features), query,
+      load_row(problem_.q.row(block_.batch(), lane.head, lane.query).part(features), queries[twin],
                scale());
-      return query;
+      return queries[twin];
     };
     turns.for_each<T>(std::max(problem_.head_size(), problem_.value_size()), [&](const Turn& turn) {
       k.fetch(turn);
@@ -259,7 +261,7 @@ class Forward {
                      const ForwardTensors& tensors, const StripValues& strip_values) {
     Matrix<T> values{};
     const auto keep_scale = static_cast<T>(problem.keep_scale());
-    for (Index index = 0; index < block.lanes(); ++index) {
+    for (Index index = 0; index < block.used_lanes(); ++index) {
       if (index % kStripRows == 0) values = strip_values(index);
       const Lane& lane = block.lane(index);
       if (!lane.sees_keys()) continue;

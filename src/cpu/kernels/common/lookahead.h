@@ -12,6 +12,7 @@ namespace maskwise::detail::cpu::MASKWISE_ISA {
 
 class Lookahead {
  public:
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): only `count_` requests are read.
   explicit Lookahead(Index pace) : pace_(pace) {}
 
   /// The pace that keeps up with work that uses each line for so many vector multiply-adds.
@@ -94,7 +95,7 @@ class Lookahead {
   Index pace_;
   Index count_ = 0;
   Index lasting_ = 0;  // The requests from this one on are those of `want_keys`.
-  std::array<Request, kMostRequests> requests_{};
+  std::array<Request, kMostRequests> requests_;
 };
 
 }  // namespace maskwise::detail::cpu::MASKWISE_ISA

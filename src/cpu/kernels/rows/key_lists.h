@@ -18,6 +18,7 @@ struct KeyList {
   Index start;  // Where its pairs lie in an array that has an entry for each pair of the turn.
   Index lane;
   bool biased;
+  bool repeats;  // It has the keys of the list before it.
 };
 
 /// The lists that the row kernel takes through each of its steps together, so that the rows of K or
@@ -145,7 +146,9 @@ class Turns {
   void close(Index lane, bool biased) {
     Key* keys = keys_ + start_;
     std::fill_n(keys + count_, kRowPadding, keys[count_ - 1]);
-    lists_[list_count_++] = {keys, count_, start_, lane, biased};
+    const bool repeats = list_count_ > 0 && lists_[list_count_ - 1].count == count_ &&
+                         std::equal(keys, keys + count_, lists_[list_count_ - 1].keys);
+    lists_[list_count_++] = {keys, count_, start_, lane, biased, repeats};
     pairs_ += count_;
     start_ += padded(count_);
     count_ = 0;

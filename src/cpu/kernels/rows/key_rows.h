@@ -19,7 +19,7 @@ MASKWISE_INLINE void for_each_chunk(Index size, const Use& use) {
 }
 
 /// Calls `use(first, width)` to cover `size` features by groups of `width` vectors, a constant.
-template <class T, int kVectors = 8, class Use>
+template <class T, int kVectors, class Use>
 MASKWISE_INLINE void for_feature_groups(Index size, const Use& use, Index first = 0) {
   constexpr Index kStep = kVectors * Vec<T>::kLanes;
   for (; first + kStep - Vec<T>::kLanes < size; first += kStep) {
@@ -28,33 +28,70 @@ MASKWISE_INLINE void for_feature_groups(Index size, const Use& use, Index first 
   if constexpr (kVectors > 1) for_feature_groups<T, kVectors / 2>(size, use, first);
 }
 
+/// Neighbouring lists with the same keys, for all of which a key's row is loaded once.
+template <std::size_t kLists>
+using Twins = std::span<const KeyList, kLists>;
+
+inline constexpr std::size_t kMostTwins = kAccumulators >= 16 ? 4 : 2;
+
+/// The registers that each of so many twins gets.
+constexpr int registers_for(std::size_t twins) { return twins == 1 ? 8 : 4; }
+
+template <class Use>
+MASKWISE_INLINE void for_each_twins(std::span<const KeyList> lists, const Use& use) {
+  while (!lists.empty()) {
+    std::size_t count = 1;
+    while (count < std::min(kMostTwins, lists.size()) && lists[count].repeats) ++count;
+    const auto take = [&](auto twins) {
+      use(twins);
+      lists = lists.subspan(twins.size());
+    };
+    count == 1           ? take(lists.first<1>())
+    : count < kMostTwins ? take(lists.first<2>())
+                         : take(lists.first<kMostTwins>());
+  }
+}
+
 /// sums[key] += weight * rows[lane] for each pair. Row 0 of `sums` is key `first_key`.
-template <class T>
-MASKWISE_NOINLINE void scatter(const Turn& turn, const T* weights, Matrix<T> rows, Index size,
-                               Matrix<T> sums, Index first_key) {
+template <class T, std::size_t kLists>
+MASKWISE_NOINLINE void scatter(Twins<kLists> lists, const T* weights, Matrix<T> rows,
+                               Range features, Matrix<T> sums, Index first_key) {
   using V = Vec<T>;
-  for_each_chunk(size, [&](Range features) {
-    for (const KeyList list : turn.lists) {
-      for_feature_groups<T>(
-          features.end,
-          [=](Index first, auto vectors) {
-            V values[vectors.value];
+  const Matrix<const T> own{weights + lists[0].start, padded(lists[0].count)};
+  for_feature_groups<T, registers_for(kLists)>(
+      features.end,
+      [=, keys = lists[0].keys, count = lists[0].count](Index first, auto vectors) {
+        V values[vectors.value][kLists];
+        MASKWISE_UNROLL
+        for (int vector = 0; vector < vectors.value; ++vector) {
+          MASKWISE_UNROLL
+          for (std::size_t list = 0; list < kLists; ++list)
+            values[vector][list] = V::load(rows[lists[list].lane] + first + (vector * V::kLanes));
+        }
+        for (Index index = 0; index < count; ++index) {
+          V factors[kLists];
+          MASKWISE_UNROLL
+          for (std::size_t list = 0; list < kLists; ++list) factors[list] = V(own[list][index]);
+          T* to = sums[keys[index] - first_key] + first;
+          MASKWISE_UNROLL
+          for (int vector = 0; vector < vectors.value; ++vector, to += V::kLanes) {
+            V sum = V::load(to);
             MASKWISE_UNROLL
-            for (int vector = 0; vector < vectors.value; ++vector) {
-              values[vector] = V::load(rows[list.lane] + first + (vector * V::kLanes));
-            }
-            for (Index index = 0; index < list.count; ++index) {
-              T* sum = sums[list.keys[index] - first_key] + first;
-              const V weight(weights[list.start + index]);
-              MASKWISE_UNROLL
-              for (int vector = 0; vector < vectors.value; ++vector) {
-                T* to = sum + (vector * V::kLanes);
-                fma(weight, values[vector], V::load(to)).store(to);
-              }
-            }
-          },
-          features.begin);
-    }
+            for (std::size_t list = 0; list < kLists; ++list)
+              sum = fma(factors[list], values[vector][list], sum);
+            sum.store(to);
+          }
+        }
+      },
+      features.begin);
+}
+
+template <class T>
+void scatter(const Turn& turn, const T* weights, Matrix<T> rows, Index size, Matrix<T> sums,
+             Index first_key) {
+  for_each_chunk(size, [&](Range features) {
+    for_each_twins(turn.lists,
+                   [&](auto lists) { scatter(lists, weights, rows, features, sums, first_key); });
   });
 }
 
@@ -90,16 +127,19 @@ class KeyRows {
       prefetch_row(first_, key * key_stride_);
   }
 
-  /// For each pair, the dot product of its key and its lane's row, of which `row_of(lane,
-  /// features)` gives a padded part. The products after a list's last are arbitrary.
+  /// For each pair, the dot product of its key and its lane's row, of which `row_of(lane, features,
+  /// twin)` gives a padded part. The products after a list's last are arbitrary.
   template <class RowOf>
   MASKWISE_NOINLINE void dot(const Turn& turn, const RowOf& row_of, T* products) {
-    alignas(64) T more[KeyList::kCapacity];
+    alignas(64) T more[kMostTwins * KeyList::kCapacity];
     for_each_chunk(first_.size, [&](Range features) {
-      for_each_list(turn, features, [&](const KeyList& list, auto rows) {
-        T* to = features.begin == 0 ? products + list.start : more;
-        dot_list(list, rows, row_of(list.lane, features), features.size(), to);
-        if (to == more) add_row(more, products + list.start, list.count);
+      for_each_list(turn, features, [&]<std::size_t kLists>(Twins<kLists> lists, auto rows) {
+        std::array<const T*, kLists> lanes;
+        for (std::size_t list = 0; list < kLists; ++list)
+          lanes[list] = row_of(lists[list].lane, features, list);
+        T* own = products + lists[0].start;
+        dot_lists(lists[0], rows, lanes, features.size(), features.begin == 0 ? own : more);
+        if (features.begin > 0) add_row(more, own, Index{kLists} * padded(lists[0].count));
       });
     });
   }
@@ -109,10 +149,10 @@ class KeyRows {
   MASKWISE_NOINLINE void add_weighted(const Turn& turn, const T* weights, const T* rescale,
                                       Matrix<T> sums) {
     for_each_chunk(first_.size, [&](Range features) {
-      Index number = 0;
-      for_each_list(turn, features, [&](const KeyList& list, auto rows) {
-        add_list(list, rows, weights + list.start, rescale != nullptr ? rescale[number++] : 1,
-                 features.size(), sums[list.lane] + features.begin);
+      const T* factors = rescale;
+      for_each_list(turn, features, [&](auto lists, auto rows) {
+        add_lists(lists, rows, weights, factors, features.size(), sums.from(0, features.begin));
+        if (factors != nullptr) factors += lists.size();
       });
     });
   }
@@ -143,7 +183,7 @@ class KeyRows {
     return turn.pairs >= kReadsWorthACopy * turn.keys.size();
   }
 
-  /// Calls `use(list, rows)`, where `rows[list.keys[i]]` points to those features of the key.
+  /// Calls `use(twins, rows)`, where `rows[twins[0].keys[i]]` points to those features of the key.
   template <class Use>
   MASKWISE_INLINE void for_each_list(const Turn& turn, Range features, const Use& use) {
     const Row part = first_.part(features);
@@ -156,15 +196,14 @@ class KeyRows {
       }
       copied_keys_ = turn.keys;
       copied_features_ = features;
-      for (const KeyList& list : turn.lists) {
-        use(list, KeyAddresses<T>{copy_.data, copy_.stride, turn.keys.begin});
-      }
+      const KeyAddresses<T> rows{copy_.data, copy_.stride, turn.keys.begin};
+      for_each_twins(turn.lists, [&](auto lists) { use(lists, rows); });
     } else if (can_stay(turn)) {
       with_float_type(part.dtype, [&]<class Stored>(Stored) {
         if constexpr (kHasVectorForm<T, Stored>) {
           const KeyAddresses<Stored> rows{reinterpret_cast<const Stored*>(part.data),
                                           key_stride_ / Index{sizeof(Stored)}, 0};
-          for (const KeyList& list : turn.lists) use(list, rows);
+          for_each_twins(turn.lists, [&](auto lists) { use(lists, rows); });
         }
       });
     } else {
@@ -174,37 +213,51 @@ class KeyRows {
           load_row(row_of(list.keys[index]), copy_[index]);
         }
         list.keys = kCounting.data();
-        use(list, KeyAddresses<T>{copy_.data, copy_.stride, 0});
+        use(Twins<1>(&list, 1), KeyAddresses<T>{copy_.data, copy_.stride, 0});
       }
     }
   }
 
-  template <class Stored>
-  static MASKWISE_NOINLINE void dot_list(const KeyList& list, KeyAddresses<Stored> rows,
-                                         const T* row, Index size, T* products) {
+  /// The products of twins lie as their lists do.
+  template <class Stored, std::size_t kLists>
+  static MASKWISE_NOINLINE void dot_lists(const KeyList& list, KeyAddresses<Stored> rows,
+                                          const std::array<const T*, kLists>& lanes, Index size,
+                                          T* products) {
+    constexpr int kKeys = registers_for(kLists);
     const Key* keys = list.keys;
     const Index count = list.count;
+    const Matrix<T> to{products, padded(count)};
     Index index = 0;
-    for (; index + 4 < count; index += 8)
-      dot_group<8>(keys + index, rows, row, size, products + index);
-    if (index < count) dot_group<4>(keys + index, rows, row, size, products + index);
+    for (; index + kKeys - 4 < count; index += kKeys)
+      dot_group<kKeys>(keys + index, rows, lanes, size, to.from(0, index));
+    if (kKeys > 4 && index < count)
+      dot_group<4>(keys + index, rows, lanes, size, to.from(0, index));
   }
 
-  template <int kKeys, class Stored>
-  static MASKWISE_INLINE void dot_group(const Key* keys, KeyAddresses<Stored> rows, const T* row,
-                                        Index size, T* products) {
+  template <int kKeys, class Stored, std::size_t kLists>
+  static MASKWISE_INLINE void dot_group(const Key* keys, KeyAddresses<Stored> rows,
+                                        const std::array<const T*, kLists>& lanes, Index size,
+                                        Matrix<T> products) {
     const Stored* starts[kKeys];
-    V sums[kKeys];
+    V sums[kLists][kKeys];
     MASKWISE_UNROLL
     for (int key = 0; key < kKeys; ++key) {
       starts[key] = rows[keys[key]];
-      sums[key] = V(0);
+      MASKWISE_UNROLL
+      for (std::size_t list = 0; list < kLists; ++list) sums[list][key] = V(0);
     }
     const auto add = [&](Index feature, const auto& clean) MASKWISE_INLINE_LAMBDA {
-      const V values = V::load(row + feature);
+      V values[kLists];
       MASKWISE_UNROLL
-      for (int key = 0; key < kKeys; ++key)
-        sums[key] = fma(values, clean(V::load(starts[key] + feature)), sums[key]);
+      for (std::size_t list = 0; list < kLists; ++list)
+        values[list] = V::load(lanes[list] + feature);
+      MASKWISE_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        const V row = clean(V::load(starts[key] + feature));
+        MASKWISE_UNROLL
+        for (std::size_t list = 0; list < kLists; ++list)
+          sums[list][key] = fma(values[list], row, sums[list][key]);
+      }
     };
     const Index whole = size & -V::kLanes;
     for (Index feature = 0; feature < whole; feature += V::kLanes) add(feature, std::identity{});
@@ -213,31 +266,44 @@ class KeyRows {
       add(whole, [&](V values) { return select(beyond, V(0), values); });
     }
     MASKWISE_UNROLL
-    for (int key = 0; key < kKeys; key += 4) {
-      store_sums(sums[key], sums[key + 1], sums[key + 2], sums[key + 3], products + key);
+    for (std::size_t list = 0; list < kLists; ++list) {
+      const V* own = sums[list];
+      MASKWISE_UNROLL
+      for (int key = 0; key < kKeys; key += 4)
+        store_sums(own[key], own[key + 1], own[key + 2], own[key + 3], products[list] + key);
     }
   }
 
-  template <class Stored>
-  static MASKWISE_NOINLINE void add_list(const KeyList& list, KeyAddresses<Stored> rows,
-                                         const T* weights, T rescale, Index size, T* sum) {
-    for_feature_groups<T>(
-        size, [=, keys = list.keys, count = list.count](Index first, auto vectors) {
-          V sums[vectors.value];
+  template <class Stored, std::size_t kLists>
+  static MASKWISE_NOINLINE void add_lists(Twins<kLists> lists, KeyAddresses<Stored> rows,
+                                          const T* weights, const T* rescale, Index size,
+                                          Matrix<T> results) {
+    const Matrix<const T> own{weights + lists[0].start, padded(lists[0].count)};
+    for_feature_groups<T, registers_for(kLists)>(
+        size, [=, keys = lists[0].keys, count = lists[0].count](Index first, auto vectors) {
+          V sums[kLists][vectors.value];
           MASKWISE_UNROLL
-          for (int vector = 0; vector < vectors.value; ++vector) sums[vector] = V(0);
+          for (std::size_t list = 0; list < kLists; ++list) {
+            MASKWISE_UNROLL
+            for (int vector = 0; vector < vectors.value; ++vector) sums[list][vector] = V(0);
+          }
           for (Index index = 0; index < count; ++index) {
-            const Stored* values = rows[keys[index]] + first;
-            const V weight(weights[index]);
+            const Stored* row = rows[keys[index]] + first;
             MASKWISE_UNROLL
             for (int vector = 0; vector < vectors.value; ++vector) {
-              sums[vector] = fma(weight, V::load(values + (vector * V::kLanes)), sums[vector]);
+              const V values = V::load(row + (vector * V::kLanes));
+              MASKWISE_UNROLL
+              for (std::size_t list = 0; list < kLists; ++list)
+                sums[list][vector] = fma(V(own[list][index]), values, sums[list][vector]);
             }
           }
           MASKWISE_UNROLL
-          for (int vector = 0; vector < vectors.value; ++vector) {
-            T* to = sum + first + (vector * V::kLanes);
-            fma(V::load(to), V(rescale), sums[vector]).store(to);
+          for (std::size_t list = 0; list < kLists; ++list) {
+            const V factor(rescale != nullptr ? rescale[list] : 1);
+            T* to = results[lists[list].lane] + first;
+            MASKWISE_UNROLL
+            for (int vector = 0; vector < vectors.value; ++vector, to += V::kLanes)
+              fma(V::load(to), factor, sums[list][vector]).store(to);
           }
         });
   }
