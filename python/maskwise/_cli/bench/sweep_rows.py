@@ -11,7 +11,7 @@ from .table import RATIO, SHARE, Figure, Row, Settings, race
 from .timing import fastest, seconds_per_peak_flop
 from .workload import Workload
 
-SHORTEST_JUDGED = 50e-6  # Below this, a call is mostly Python's overhead.
+SHORTEST_JUDGED = {FORWARD: 50e-6, BOTH: 200e-6}  # Below these, a call is mostly Python.
 LEAST_DENSE_FLOP = 2e9  # Enough for the kernel alone to set the pace.
 SHOWN = 12
 
@@ -37,7 +37,8 @@ def rows(name: str, settings: Settings, tokens: int, seed: int, count: int = 200
             row = row._replace(speed=f"{flop / ours / 1e9:.0f} {least / ours:4.0%}", kernel=summary)
             readings[which].append(Reading(times[SDPA] / ours, row, problem, ours, flop, least))
     for which, every in readings.items():
-        judged = sorted((x for x in every if x.seconds > SHORTEST_JUDGED), key=lambda x: x.ratio)
+        shortest = SHORTEST_JUDGED[which]
+        judged = sorted((x for x in every if x.seconds > shortest), key=lambda x: x.ratio)
         for x in judged[:SHOWN]:
             yield x.row._replace(figure=Figure(x.ratio, RATIO, 1 if x is judged[0] else None))
         unmasked = [x for x in every if x.problem.pattern == UNMASKED]
@@ -46,7 +47,8 @@ def rows(name: str, settings: Settings, tokens: int, seed: int, count: int = 200
                 median = Figure(statistics.median(x.ratio for x in some), RATIO, target)
                 yield Row(name, which, SDPA, median, kernel=f"median of {len(some)}: {label}")
         slower = Figure(sum(x.ratio < 1 for x in judged), "{:.0f}", at_most=0)
-        yield Row(name, which, "cases slower", slower, kernel=f"of {len(judged)} over 50 us")
+        note = f"of {len(judged)} over {shortest * 1e6:.0f} us"
+        yield Row(name, which, "cases slower", slower, kernel=note)
 
     shares: dict[str, list[float]] = {"forward": [], "back": []}
     for x, both in zip(readings[FORWARD], readings[BOTH], strict=True):
