@@ -84,10 +84,11 @@ def patch_sdpa() -> Patch:
 
 def _install() -> None:
     library = _installed.enter_context(torch_private.scoped_library("aten", "IMPL"))
+    devices = ("CPU", "CUDA") if cuda.is_built() else ("CPU",)
     for name, keys, kernel in (
         ("scaled_dot_product_attention", _KEYS, _route),
-        ("_native_multi_head_attention", ("CPU", "CUDA"), _fast_path),
-        ("_native_multi_head_attention", ("NestedTensorCPU", "NestedTensorCUDA"), _packed_path),
+        ("_native_multi_head_attention", devices, _fast_path),
+        ("_native_multi_head_attention", [f"NestedTensor{x}" for x in devices], _packed_path),
     ):
         originals = {key: torch.library.get_kernel(f"aten::{name}", key) for key in keys}
         with warnings.catch_warnings():
