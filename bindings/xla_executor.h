@@ -4,10 +4,10 @@
 #include <maskwise/runtime.h>
 #include <xla/ffi/api/ffi.h>
 
-#include <atomic>
-#include <cstdint>
+#include <condition_variable>
 #include <functional>
 #include <memory>
+#include <mutex>
 
 namespace maskwise::python {
 
@@ -18,24 +18,31 @@ class XlaExecutor final : public Executor {
   /// Waits only for tasks that have begun. Every thread of the pool may be in a call like this one,
   /// and then the queued tasks begin only after it has returned.
   void run(int workers, const std::function<void()>& work) override {
-    const auto state = std::make_shared<std::atomic<std::uint32_t>>(0);
+    const auto state = std::make_shared<State>();
     for (int worker = 1; worker < workers; ++worker) {
       pool_.Schedule([state, &work] {
-        std::uint32_t seen = state->load();
-        while (seen < kClosed && !state->compare_exchange_weak(seen, seen + 1)) {
-        }
-        if (seen >= kClosed) return;
+        std::unique_lock lock(state->mutex);
+        if (state->is_closed) return;
+        ++state->working;
+        lock.unlock();
         work();
-        if (--*state == kClosed) state->notify_one();
+        lock.lock();
+        if (--state->working == 0) state->idle.notify_one();
       });
     }
     work();
-    for (std::uint32_t seen = *state += kClosed; seen != kClosed; seen = *state) state->wait(seen);
+    std::unique_lock lock(state->mutex);
+    state->is_closed = true;
+    state->idle.wait(lock, [&] { return state->working == 0; });
   }
 
  private:
-  /// The state counts the tasks at work, plus this once no more may begin.
-  static constexpr std::uint32_t kClosed = 1U << 31U;
+  struct State {
+    std::mutex mutex;
+    std::condition_variable idle;
+    int working = 0;
+    bool is_closed = false;
+  };
 
   xla::ffi::ThreadPool pool_;
 };

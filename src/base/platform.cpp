@@ -4,14 +4,15 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <thread>
 
 #ifdef _WIN32
-#include <process.h>
-#ifdef _M_ARM64
+#ifndef NOMINMAX
 #define NOMINMAX
-#include <windows.h>
 #endif
+#include <process.h>
+#include <windows.h>
 #else
 #include <sched.h>
 #include <unistd.h>
@@ -35,6 +36,18 @@ int process_id() {
   return _getpid();
 #else
   return getpid();
+#endif
+}
+
+std::string environment(const char* name) {
+#ifdef _WIN32
+  // Each C library there has its own copy of the variables, and Python's may not be ours.
+  std::string value(GetEnvironmentVariableA(name, nullptr, 0), '\0');
+  value.resize(GetEnvironmentVariableA(name, value.data(), static_cast<DWORD>(value.size())));
+  return value;
+#else
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
 #endif
 }
 

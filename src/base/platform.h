@@ -3,9 +3,14 @@
 
 #include <maskwise/runtime.h>
 
+#include <string>
+
 namespace maskwise::detail {
 
 int process_id();
+
+/// A variable's value, which is empty if it is not set.
+std::string environment(const char* name);
 
 /// The CPUs that this process may run on.
 int usable_cpus();

@@ -105,9 +105,10 @@ std::vector<InstructionSet> available_instruction_sets() {
 }
 
 InstructionSet default_instruction_set() {
-  const char* setting = std::getenv("MASKWISE_ISA");
-  const bool is_capped = setting != nullptr && *setting != '\0';
-  const auto cap = std::ranges::find(kNames, is_capped ? setting : kNames.back()) - kNames.begin();
+  const std::string setting = detail::environment("MASKWISE_ISA");
+  const bool is_capped = !setting.empty();
+  const std::string_view wanted = is_capped ? std::string_view(setting) : kNames.back();
+  const auto cap = std::ranges::find(kNames, wanted) - kNames.begin();
   if (cap == std::ssize(kNames)) {
     detail::fail("MASKWISE_ISA is '", setting,
                  "'; expected scalar, neon, avx2, avx512, avx512bf16 or amx.");
@@ -122,8 +123,7 @@ InstructionSet default_instruction_set() {
 int default_threads() {
   static const int kThreads = [] {
     constexpr long kMostThreads = 1024;
-    const char* setting = std::getenv("OMP_NUM_THREADS");
-    const long threads = setting != nullptr ? std::strtol(setting, nullptr, 10) : 0;
+    const long threads = std::strtol(detail::environment("OMP_NUM_THREADS").c_str(), nullptr, 10);
     return threads > 0 ? static_cast<int>(std::min(threads, kMostThreads)) : detail::usable_cpus();
   }();
   return kThreads;
@@ -133,11 +133,12 @@ double measure_fma_peak(const Runtime& runtime) {
   constexpr Index kTasksPerThread = 64;
   constexpr Index kRounds = 50000;
   const auto& kernels = detail::cpu::kernels_for(runtime.instruction_set);
-  std::atomic<double> flop = 0;
+  std::atomic<Index> flop = 0;
   const auto start = std::chrono::steady_clock::now();
   detail::parallel_for(runtime, kTasksPerThread * runtime.threads,
-                       [&](Index) { flop += kernels.spin_fma(kRounds); });
-  return flop / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+                       [&](Index) { flop += static_cast<Index>(kernels.spin_fma(kRounds)); });
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  return static_cast<double>(flop) / time.count();
 }
 
 }  // namespace maskwise

@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <bit>
 #include <cstdio>
-#include <cstdlib>
 #include <mutex>
 #include <set>
 
 #include "base/error.h"
+#include "base/platform.h"
 #include "report/structure.h"
 
 namespace maskwise {
@@ -109,8 +109,8 @@ void log_once(const char* pass, const Problem& problem, const std::string& kerne
 }  // namespace detail
 
 bool default_log() {
-  const char* setting = std::getenv("MASKWISE_LOG");
-  return setting != nullptr && *setting != '\0' && std::string_view(setting) != "0";
+  const std::string setting = detail::environment("MASKWISE_LOG");
+  return !setting.empty() && setting != "0";
 }
 
 }  // namespace maskwise

@@ -4,8 +4,6 @@
 #include <cuda_runtime_api.h>
 #include <maskwise/runtime.h>
 
-#include <cstdlib>
-
 #ifdef _WIN32
 #include <windows.h>
 #else
@@ -13,6 +11,7 @@
 #endif
 
 #include "base/error.h"
+#include "base/platform.h"
 
 namespace maskwise::detail::gpu::driver {
 namespace {
@@ -124,7 +123,7 @@ std::shared_ptr<void> allocate(std::size_t bytes, void* stream) {
 
 std::size_t shared_allocation_bytes() {
   // A memory checker sees an overrun only at the end of an allocation.
-  static const bool kIsSeparate = std::getenv("MASKWISE_SEPARATE_ARRAYS") != nullptr;
+  static const bool kIsSeparate = !environment("MASKWISE_SEPARATE_ARRAYS").empty();
   return kIsSeparate ? 0 : std::size_t{256} << 10U;
 }
 
