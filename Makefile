@@ -24,6 +24,13 @@ OLD_TRANSFORMERS := $(shell sed -n 's/^transformers = .*"transformers>=\([0-9.]*
 FEWER_TESTS := MASKWISE_TEST_EFFORT=0.15
 OLD_CPU_TESTS := MASKWISE_TEST_QEMU_X86=1 MASKWISE_TEST_EFFORT=0.05 GTEST_FILTER='-*/gpu:*Gpu*:Emulator*'
 
+WINDOWS := $(CURDIR)/build/windows-python
+WINDOWS_PACKAGES := $(WINDOWS)/Lib/site-packages
+MINGW := x86_64-w64-mingw32-g++-posix
+# Intel's OpenMP dies when it asks Wine about the cores, and JAX in Wine's own C++ library.
+WINE := WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all KMP_AFFINITY=disabled GLOO_SOCKET_IFNAME=lo \
+	WINEDLLOVERRIDES='winedbg.exe=d;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b'
+
 # $(call apt,COMMAND,PACKAGES) installs Debian's packages unless the command succeeds.
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 apt = @if ! { $(1); } >/dev/null 2>&1 && command -v apt-get >/dev/null; then \
@@ -38,8 +45,9 @@ cross = -DMASKWISE_TESTS=ON -DMASKWISE_EMULATOR=OFF -DMASKWISE_GTEST_SOURCE=/usr
 	--toolchain tests/toolchains/$(1).cmake
 
 .PHONY: demo bench docs test test-cpp test-python test-old-transformers test-gpu-code \
-	test-emulated-gpu test-sanitized test-stress test-platforms test-old-cpus test-arm \
-	test-windows test-wheel test-packages sweep lint format install install-with-tests googletest
+	test-emulated-gpu test-sanitized test-stress test-platforms test-old-cpus test-arm test-clang \
+	test-windows test-windows-python build-windows test-wheel test-packages sweep lint format \
+	install install-with-tests googletest
 .NOTPARALLEL:
 
 demo: install
@@ -94,7 +102,8 @@ test-stress: .venv/has-build googletest
 	$(call variant,fuzz,-DCMAKE_CXX_COMPILER=clang++-16 $(call sanitized,fuzzer-no-link$(,)address$(,)undefined))
 	cd build/fuzz && tests/fuzz/fuzz_arguments -max_total_time=60 -timeout=10 -len_control=0 -max_len=600
 
-test-platforms: test-old-cpus test-arm test-windows test-wheel test-packages
+test-platforms: test-old-cpus test-arm test-clang test-windows test-windows-python test-wheel \
+	test-packages
 
 test-old-cpus: install-with-tests
 ifeq ($(shell uname -sm),Linux x86_64)
@@ -108,10 +117,38 @@ test-arm: .venv/has-build googletest
 	$(call variant,arm,$(call cross,aarch64))
 	$(FEWER_TESTS) $(CTEST) build/arm
 
-test-windows: .venv/has-build googletest
-	$(call apt,command -v wine && command -v x86_64-w64-mingw32-g++-posix,wine wine64 g++-mingw-w64-x86-64-posix)
-	$(call variant,windows,$(call cross,windows))
-	export WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all; wineboot --init && $(CTEST) build/windows
+# The compiler and library of macOS.
+test-clang: .venv/has-build googletest
+	$(call apt,clang++-16 -stdlib=libc++ -E -include span -x c++ /dev/null,clang-16 libc++-16-dev libc++abi-16-dev)
+	$(call variant,clang,$(call cross,clang))
+	$(CTEST) build/clang
+
+test-windows: build-windows
+	$(WINE) $(CTEST) build/windows
+
+# Python wants pipes for its streams there.
+test-windows-python: SHELL := bash -o pipefail
+test-windows-python: build-windows
+	rm -rf $(WINDOWS_PACKAGES)/maskwise*
+	cp -r python/maskwise .venv/lib/*/site-packages/maskwise-*.dist-info $(WINDOWS_PACKAGES)
+	cp build/windows/bindings/_core.* $(WINDOWS_PACKAGES)/maskwise/_core.pyd
+	$(WINE) $(FEWER_TESTS) OMP_WAIT_POLICY=passive wine $(WINDOWS)/python.exe -m pytest -q \
+		--numprocesses $(JOBS) --dist loadfile $(TESTS) </dev/null 2>&1 | cat
+
+build-windows: install-with-tests $(WINDOWS_PACKAGES)/torch
+	$(call apt,command -v wine && command -v $(MINGW),wine wine64 g++-mingw-w64-x86-64-posix)
+	$(call variant,windows,$(call cross,windows) -DMASKWISE_PYTHON=ON \
+		-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -DPython_INCLUDE_DIR=$(WINDOWS)/include \
+		-DPython_LIBRARY=$(WINDOWS)/libs/python311.lib)
+	$(MINGW) -shared tests/toolchains/bcryptprimitives.def -o $(WINDOWS)/bcryptprimitives.dll
+	$(WINE) winecfg -v win10
+
+# Python 3.12 asks Windows for its version in a way that Wine 8 can't answer. Unlike pip, uv reads
+# a package's requirements as those of another platform.
+$(WINDOWS_PACKAGES)/torch: | .venv/has-cross
+	micromamba create --yes --quiet --prefix $(WINDOWS) --platform win-64 --channel conda-forge python=3.11
+	$(BIN)/uv pip install --quiet --native-tls --python-platform windows --python-version 3.11 \
+		--target $(WINDOWS_PACKAGES) --group test
 
 test-wheel: install-with-tests
 	$(BIN)/python tools/package-check wheel cmake

@@ -34,7 +34,7 @@ def test_whisper_padding(run_example):
 def test_mask_gallery(run_example, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.argv", ["mask_gallery.py", str(tmp_path)])
     assert "tiled+sparse" in run_example("mask_gallery.py")
-    manual = (EXAMPLES.parent / "docs" / "masks.md").read_text()
+    manual = (EXAMPLES.parent / "docs" / "masks.md").read_text("utf-8")
     assert {x.name for x in tmp_path.glob("*.png")} == set(re.findall(r"images/(\w+.png)", manual))
 
 

@@ -30,7 +30,9 @@ FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in [*ROOT.rglob("*.py"), ROOT / "_core.pyi"]
 }
-TREES = {name: ast.parse(path.read_text()) for name, path in FILES.items() if path.suffix == ".py"}
+TREES = {
+    name: ast.parse(path.read_text("utf-8")) for name, path in FILES.items() if path.suffix == ".py"
+}
 
 
 def part_of(module):

@@ -2,6 +2,8 @@
 
 import gc
 import io
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -17,6 +19,9 @@ from calls import make_call, normal
 from mask_specs import Causal, Dense, Padding, Window
 from oracle import Oracle
 from processes import run_script
+
+LACKS_MSVC = sys.platform == "win32" and shutil.which("cl") is None
+INDUCTOR = pytest.param("inductor", marks=pytest.mark.skipif(LACKS_MSVC, reason="It needs MSVC."))
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +66,7 @@ def call_with_everything(batch, queries, keys, seed):
     )
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_every_option_in_one_graph_for_all_shapes_and_seeds(backend):
     def function(q, k, v, bias, sinks, lengths, seed):
         mask = mw.padding(lengths) & mw.window(6, 1)
@@ -88,7 +93,7 @@ def test_explicit_seeds_mean_what_they_do_in_eager_mode(seed):
     check_function(call, function)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_dropout_draws_a_fresh_pattern_from_the_generator(backend):
     @torch.compile(backend=backend, fullgraph=True)
     def function(q, v):

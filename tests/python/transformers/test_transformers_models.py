@@ -138,6 +138,7 @@ def test_layers_share_one_plan_for_each_kind(model_type, plans):
 
 
 def test_long_rows_need_no_square_array():
+    pytest.importorskip("resource")
     growth = run_script("""
         import resource, torch, transformers, maskwise.transformers
         config = transformers.MistralConfig(

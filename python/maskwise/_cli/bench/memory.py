@@ -14,7 +14,7 @@ _RESET = Path("/proc/self/clear_refs")
 
 
 def can_measure_memory() -> bool:
-    return os.access(_RESET, os.W_OK)
+    return sys.platform == "linux" and os.access(_RESET, os.W_OK)
 
 
 def in_fresh_process(measurement: Callable[[], int]) -> int:

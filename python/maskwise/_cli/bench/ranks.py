@@ -47,7 +47,7 @@ def start_ranks(count: int, timeout: timedelta) -> Iterator[Ranks]:
 
 
 def _join(store: str, rank: int, count: int, timeout: timedelta) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = _LOOPBACK[sys.platform]
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK[sys.platform])
     torch.set_num_threads(1)
     meeting = dist.FileStore(store, count)  # type: ignore[attr-defined]
     dist.init_process_group("gloo", timeout=timeout, world_size=count, rank=rank, store=meeting)
