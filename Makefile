@@ -29,6 +29,7 @@ WINDOWS_PACKAGES := $(WINDOWS)/Lib/site-packages
 MINGW := x86_64-w64-mingw32-g++-posix
 # Intel's OpenMP dies when it asks Wine about the cores, and JAX in Wine's own C++ library.
 WINE := WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all KMP_AFFINITY=disabled GLOO_SOCKET_IFNAME=lo \
+	HF_HUB_DISABLE_SYMLINKS=1 \
 	WINEDLLOVERRIDES='winedbg.exe=d;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b'
 
 # $(call apt,COMMAND,PACKAGES) installs Debian's packages unless the command succeeds.

@@ -12,7 +12,7 @@ import pytest
 import maskwise as mw
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-sys.path.insert(0, str(EXAMPLES))
+sys.path.append(str(EXAMPLES))
 
 import demo  # noqa: E402
 from packed_training.hub import ModelUnavailableError, fetch_model  # noqa: E402
