@@ -4,6 +4,10 @@
 #include <new>
 #include <vector>
 
+#ifdef __MINGW32__
+#include <cxxabi.h>
+#endif
+
 namespace maskwise::detail {
 namespace {
 
@@ -22,8 +26,18 @@ struct Scratch::Stack {
   std::size_t taken = 0;
 
   static Stack& of_this_thread() {
+#ifdef __MINGW32__
+    // It frees a thread's variables before it runs their destructors.
+    thread_local Stack* const stack = [] {
+      auto* made = new Stack;
+      abi::__cxa_thread_atexit([](void* own) { delete static_cast<Stack*>(own); }, made, nullptr);
+      return made;
+    }();
+    return *stack;
+#else
     thread_local Stack stack;
     return stack;
+#endif
   }
 };
 
