@@ -17,6 +17,9 @@
 #include <sched.h>
 #include <unistd.h>
 #endif
+#ifdef __MINGW32__
+#include <cxxabi.h>
+#endif
 #ifdef __linux__
 #include <sys/auxv.h>
 #include <sys/syscall.h>
@@ -50,6 +53,12 @@ std::string environment(const char* name) {
   return value != nullptr ? value : "";
 #endif
 }
+
+#ifdef __MINGW32__
+void at_thread_exit(void (*release)(void*), void* object) {
+  abi::__cxa_thread_atexit(release, object, nullptr);
+}
+#endif
 
 int usable_cpus() {
 #ifdef __linux__

@@ -12,6 +12,11 @@ int process_id();
 /// A variable's value, which is empty if it is not set.
 std::string environment(const char* name);
 
+#ifdef __MINGW32__
+/// In place of a destructor: MinGW frees a thread's variables before it runs theirs.
+void at_thread_exit(void (*release)(void*), void* object);
+#endif
+
 /// The CPUs that this process may run on.
 int usable_cpus();
 

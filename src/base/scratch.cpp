@@ -4,9 +4,7 @@
 #include <new>
 #include <vector>
 
-#ifdef __MINGW32__
-#include <cxxabi.h>
-#endif
+#include "base/platform.h"
 
 namespace maskwise::detail {
 namespace {
@@ -27,10 +25,9 @@ struct Scratch::Stack {
 
   static Stack& of_this_thread() {
 #ifdef __MINGW32__
-    // It frees a thread's variables before it runs their destructors.
     thread_local Stack* const stack = [] {
       auto* made = new Stack;
-      abi::__cxa_thread_atexit([](void* own) { delete static_cast<Stack*>(own); }, made, nullptr);
+      at_thread_exit([](void* own) { delete static_cast<Stack*>(own); }, made);
       return made;
     }();
     return *stack;

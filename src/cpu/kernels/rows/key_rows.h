@@ -46,9 +46,11 @@ MASKWISE_INLINE void for_each_twins(std::span<const KeyList> lists, const Use& u
       use(twins);
       lists = lists.subspan(twins.size());
     };
-    count == 1           ? take(lists.first<1>())
-    : count < kMostTwins ? take(lists.first<2>())
-                         : take(lists.first<kMostTwins>());
+    if (count == kMostTwins) {
+      take(lists.first<kMostTwins>());
+    } else {
+      count == 1 ? take(lists.first<1>()) : take(lists.first<2>());
+    }
   }
 }
 
